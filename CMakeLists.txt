@@ -1,0 +1,83 @@
+cmake_minimum_required(VERSION 3.18)
+project(halfstep VERSION 0.1.0 LANGUAGES C)
+
+string(COMPARE EQUAL "${CMAKE_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}" is_top_level)
+option(HALFSTEP_OPENMP "Use OpenMP for threads, if it is found" ON)
+option(HALFSTEP_TESTS "Build the C tests, which need cmocka" OFF)
+option(HALFSTEP_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(HALFSTEP_WERROR "Treat warnings as errors" OFF)
+if(is_top_level AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+
+# Kernels say where they want an fma, so that the compiler cannot change a result.
+set(c_flags -Wall -Wextra -Wshadow -Wstrict-prototypes -Wno-missing-field-initializers
+            -ffp-contract=off -fno-math-errno)
+if(HALFSTEP_WERROR)
+  list(APPEND c_flags -Werror)
+endif()
+if(HALFSTEP_SANITIZE)
+  list(APPEND c_flags -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+add_compile_options("$<$<COMPILE_LANGUAGE:C>:${c_flags}>")
+include_directories(include)
+
+# ---- libhalfstep
+
+file(GLOB core_sources CONFIGURE_DEPENDS
+     src/base/*.c src/backend/*.c src/amp/*.c src/tensor/*.c src/tensor/ops/*.c)
+add_library(halfstep SHARED ${core_sources} src/backend/cpu/dispatch.c)
+add_library(halfstep::halfstep ALIAS halfstep)
+target_include_directories(halfstep PUBLIC include PRIVATE src)
+target_link_libraries(halfstep PRIVATE m)
+if(HALFSTEP_OPENMP)
+  find_package(OpenMP COMPONENTS C)
+  if(OpenMP_C_FOUND)
+    target_link_libraries(halfstep PRIVATE OpenMP::OpenMP_C)
+  endif()
+endif()
+
+# The CPU loops are compiled once for each instruction set.
+file(GLOB loop_sources CONFIGURE_DEPENDS src/backend/cpu/*.c src/backend/cpu/gemm/*.c)
+list(FILTER loop_sources EXCLUDE REGEX "/dispatch\\.c$")
+function(add_instruction_set name)
+  add_library(halfstep_${name} OBJECT ${loop_sources})
+  target_include_directories(halfstep_${name} PRIVATE src)
+  target_compile_definitions(halfstep_${name} PRIVATE ISA_NAME=${name})
+  target_compile_options(halfstep_${name} PRIVATE ${ARGN})
+  target_sources(halfstep PRIVATE $<TARGET_OBJECTS:halfstep_${name}>)
+endfunction()
+
+add_instruction_set(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_instruction_set(avx2 ${avx2})
+  add_instruction_set(avx512 ${avx512})
+  add_instruction_set(avx512bf16 ${avx512} -mavx512bf16)
+endif()
+
+# ---- libhalfstep_lm and the command
+
+file(GLOB lm_sources CONFIGURE_DEPENDS src/io/*.c src/lm/*.c)
+add_library(halfstep_lm SHARED ${lm_sources})
+add_library(halfstep::lm ALIAS halfstep_lm)
+target_include_directories(halfstep_lm PRIVATE src)
+target_link_libraries(halfstep_lm PUBLIC halfstep PRIVATE m)
+
+file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.c)
+add_executable(halfstep_cli ${cli_sources})
+set_target_properties(halfstep_cli PROPERTIES OUTPUT_NAME halfstep)
+target_link_libraries(halfstep_cli PRIVATE halfstep_lm m)
+
+if(HALFSTEP_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,15 @@
+/* halfstep: mixed-precision training and inference in C. Link with -lhalfstep.
+ * Language models are a second library: see lm.h. */
+#ifndef HALFSTEP_H
+#define HALFSTEP_H
+
+#include "device.h"
+#include "dtype.h"
+#include "ops.h"
+#include "optimizer.h"
+#include "policy.h"
+#include "status.h"
+#include "tensor.h"
+#include "trainer.h"
+
+#endif

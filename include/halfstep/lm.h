@@ -1,0 +1,82 @@
+/* Language models, on the public tensor API. Link with -lhalfstep_lm -lhalfstep.
+ *
+ *   hst_lm_options options = hst_lm_defaults();
+ *   hst_lm_run *run = hst_lm_run_new(device, "input.txt", &options);
+ *   for (int64_t step = 0; step < options.steps; step++) hst_lm_run_step(run, &report);
+ *   hst_lm_run_evaluate(run, &held_out_loss);
+ *   hst_lm_run_free(run);
+ */
+#ifndef HALFSTEP_LM_H
+#define HALFSTEP_LM_H
+
+#include "halfstep.h"
+
+HST_BEGIN_DECLS
+
+/* ---- GPT-2, with its head tied to its token embedding. */
+
+typedef struct hst_gpt2 hst_gpt2;
+
+typedef struct {
+    int layers, width, heads, vocabulary;
+    int positions; /* the longest sequence */
+    float dropout;
+} hst_gpt2_config;
+
+/* "tiny", "small" or "gpt2-124m", for sequences of `length`. */
+HST_API hst_status hst_gpt2_preset(const char *name, int length, hst_gpt2_config *config);
+
+/* Random weights, which belong to the context's current scope. */
+HST_API hst_gpt2 *hst_gpt2_new(hst_context *context, const hst_gpt2_config *config);
+HST_API void hst_gpt2_free(hst_gpt2 *model);
+
+/* Parameters in order from the input on, named as in GPT-2's checkpoints; NULL past the last.
+ * Linear weights are [out, in]. */
+HST_API hst_tensor *hst_gpt2_parameter(const hst_gpt2 *model, int index);
+
+/* Tokens and targets are i32 [batch, length]. The logits are of the last position only. */
+HST_API hst_tensor *hst_gpt2_loss(const hst_gpt2 *model, hst_tensor *tokens, hst_tensor *targets);
+HST_API hst_tensor *hst_gpt2_next_logits(const hst_gpt2 *model, hst_tensor *tokens);
+
+/* ---- A training run, from scratch, on the bytes of a UTF-8 text file.
+ *
+ * AdamW (0.9, 0.99) with a decay of 0.1 on matrices, 100 steps of warm-up (a tenth of a shorter
+ * run), a cosine down to a tenth, and a gradient norm limit of 1. The last tenth of the text is
+ * held out. A byte-order mark is dropped, and every kind of line end is read as a newline. */
+
+typedef struct hst_lm_run hst_lm_run;
+
+typedef struct {
+    const char *model; /* a preset */
+    hst_dtype precision;
+    int batch, length;
+    int64_t steps;
+    float learning_rate, dropout;
+    uint64_t seed;
+} hst_lm_options;
+
+typedef struct {
+    int64_t parameters;
+    int64_t training_tokens, held_out_tokens;
+    int64_t evaluated_tokens; /* all the held-out windows, or a fixed sample if they are many */
+} hst_lm_run_info;
+
+HST_API hst_lm_options hst_lm_defaults(void);
+
+/* Checks the file, the options and the memory that the run will need before it builds anything. */
+HST_API hst_lm_run *hst_lm_run_new(hst_device *device, const char *path,
+                                   const hst_lm_options *options);
+HST_API void hst_lm_run_free(hst_lm_run *run);
+HST_API hst_lm_run_info hst_lm_run_describe(const hst_lm_run *run);
+
+/* One step on a random batch. A stall fails with HST_STALLED, and still fills the report. */
+HST_API hst_status hst_lm_run_step(hst_lm_run *run, hst_step_report *report);
+
+/* The mean loss per held-out token. */
+HST_API hst_status hst_lm_run_evaluate(hst_lm_run *run, double *loss);
+
+/* Has the model write `count` bytes, as if after a newline. */
+HST_API hst_status hst_lm_run_sample(hst_lm_run *run, char *bytes, int64_t count);
+
+HST_END_DECLS
+#endif

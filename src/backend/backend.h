@@ -1,0 +1,261 @@
+/* The kernel table: all that a backend provides, with each kernel's contract.
+ *
+ * Every pointer in a kernel's arguments is to the device's memory, at any alignment that its dtype
+ * allows. Kernels compute in fp32 and round once, on the store. They may run after the call has
+ * returned, but always in the order of the calls. Callers have checked shapes and dtypes, and
+ * never pass an empty problem. */
+#ifndef HST_BACKEND_H
+#define HST_BACKEND_H
+
+#include "base/base.h"
+#include "base/memory.h"
+#include "base/parallel.h"
+#include "base/random.h"
+#include "math/decision.h"
+
+#include <halfstep/ops.h>
+
+/* Contiguous elements. NULL data marks an optional one as absent. */
+typedef struct {
+    void *data;
+    hst_dtype dtype;
+} buffer;
+
+/* The context's `number`th sequence of random draws. */
+typedef struct {
+    uint64_t seed, number;
+} random_stream;
+
+SCALAR_FN uint64_t stream_key(random_stream stream) {
+    return random_at(stream.seed, stream.number);
+}
+
+/* Element i is dropped or not by dropout_factor(stream_key(stream), i, probability). */
+typedef struct {
+    float probability;
+    random_stream stream;
+} dropout_mask;
+
+/* ---- map: out = op(in...) for each element. backend/shared/map.h defines the ops. */
+
+#define MAP_OPS(X)                                                                                 \
+    X(FILL, 0)                                                                                     \
+    X(POSITION, 0)                                                                                 \
+    X(NORMAL, 0)                                                                                   \
+    X(COPY, 1)                                                                                     \
+    X(AFFINE, 1)                                                                                   \
+    X(DROPOUT, 1)                                                                                  \
+    X(EXP, 1)                                                                                      \
+    X(LOG, 1)                                                                                      \
+    X(SQRT, 1)                                                                                     \
+    X(SIGMOID, 1)                                                                                  \
+    X(GELU, 1)                                                                                     \
+    X(ADD, 2)                                                                                      \
+    X(SUB, 2)                                                                                      \
+    X(MUL, 2)                                                                                      \
+    X(DIV, 2)                                                                                      \
+    X(LESS, 2)                                                                                     \
+    X(WHERE, 3)
+
+#define MAP_ENUMERATOR(name, inputs) MAP_##name,
+typedef enum { MAP_OPS(MAP_ENUMERATOR) } map_op;
+enum { MAP_INPUTS = 3 };
+
+typedef struct {
+    void *data;
+    hst_dtype dtype;
+    int64_t strides[HST_MAX_RANK]; /* in elements; 0 repeats */
+} strided;
+
+/* The rank is at least 1. `out` is of a float type, and may be an input with the same strides. */
+typedef struct {
+    map_op op;
+    hst_shape shape;
+    strided out, in[MAP_INPUTS];
+    float constants[2];
+    random_stream stream;
+} map_args;
+
+/* ---- reduce: in [outer, length, inner] to out [outer, ceil(length / segment), inner]. */
+
+typedef enum { REDUCE_SUM, REDUCE_MAX /* NaN wins */ } reduce_op;
+
+typedef struct {
+    reduce_op op;
+    int64_t outer, length, inner, segment;
+    buffer in, out;
+} reduce_args;
+
+/* ---- gemm: c [m, n] = epilogue(factor * a [m, k] * b [k, n]), summed in fp32. */
+
+/* One of the two strides is 1; in c, that is the column's. */
+typedef struct {
+    void *data;
+    hst_dtype dtype;
+    int64_t row_stride, column_stride, batch_stride;
+} matrix;
+
+/* residual + dropout(activation(sum + bias)). The [m, n] buffers have c's row stride. A residual
+ * that is c itself accumulates. Only a batch of 1 has an epilogue. */
+typedef struct {
+    buffer bias;          /* [n] */
+    buffer preactivation; /* written: sum + bias */
+    hst_activation activation;
+    dropout_mask dropout;
+    buffer residual;
+} epilogue;
+
+/* a and b have one dtype; c has that or fp32. */
+typedef struct {
+    int64_t batch, m, n, k;
+    matrix a, b, c;
+    const float *factor; /* optional */
+    epilogue finish;
+} gemm_args;
+
+/* A gradient that a kernel writes, or adds to. */
+typedef struct {
+    buffer to;
+    bool accumulate;
+} gradient_sink;
+
+/* ---- epilogue_backward: from the gradient of a gemm's result to that of its sums and its bias. */
+
+typedef struct {
+    int64_t rows, columns;
+    epilogue finish;
+    buffer result_gradient;
+    buffer sum_gradient; /* optional; may be result_gradient */
+    gradient_sink bias;  /* optional */
+} epilogue_backward_args;
+
+/* ---- layer_norm, over rows of `width`. The weight and the bias are fp32. */
+
+typedef struct {
+    int64_t rows, width;
+    float epsilon;
+    buffer x, y;
+    const float *weight, *bias;
+    float *statistics; /* [rows, 2]: the mean and the inverse deviation */
+} layer_norm_args;
+
+typedef struct {
+    layer_norm_args forward; /* less y and the bias */
+    buffer y_gradient;
+    gradient_sink x, weight, bias; /* each optional */
+} layer_norm_backward_args;
+
+/* ---- attention: causal softmax(q k^T / sqrt(depth)) v. */
+
+/* q, k and v are [batch, length, heads, depth] with `row_stride` elements between positions, and
+ * `out` is that shape, contiguous. All have one dtype. */
+typedef struct {
+    int64_t batch, length, heads, depth, row_stride;
+    hst_dtype dtype;
+    void *q, *k, *v, *out;
+    float *log_sums;      /* [batch, heads, length]: the log of each softmax's denominator */
+    dropout_mask dropout; /* a GPU may draw a mask of its own from the same stream */
+} attention_args;
+
+typedef struct {
+    attention_args forward;
+    void *out_gradient, *q_gradient, *k_gradient, *v_gradient; /* laid out like their tensors */
+} attention_backward_args;
+
+/* ---- cross_entropy: each row's loss, and its gradient in place of its logits. */
+
+typedef struct {
+    int64_t rows, classes, row_stride;
+    buffer logits;
+    const int32_t *labels;
+    float *losses;
+    float factor; /* the gradient is (softmax - one hot) * factor; 0 leaves the logits alone */
+} cross_entropy_args;
+
+/* ---- gather: rows[i] = table[i * step + indices[i]]. scatter adds the other way, into fp32.
+ *
+ * An index outside [0, limit) is an error here and in cross_entropy. A GPU reports it at the next
+ * download, and makes the result NaN so that no step is taken in between. */
+
+typedef struct {
+    int64_t count, width, limit, step;
+    const int32_t *indices;
+    buffer table, rows;
+} gather_args;
+
+/* ---- The optimizer's step, over every parameter at once, in chunks. */
+
+enum { STEP_CHUNK = 4096 };
+
+typedef struct {
+    int64_t updates;
+    adamw_factors factors;
+} step_progress;
+
+typedef struct {
+    int64_t count, first_chunk;
+    float *master, *mean, *square;
+    step_progress *progress;
+    buffer gradient;    /* optional: without one, the parameter is left out */
+    buffer working;     /* optional */
+    bool working_leads; /* the user may have overwritten it, so check the master against it */
+    bool decays;
+} step_parameter;
+
+/* scan fills `squares`. decide runs decide_step on their total, and then advance_parameter on each
+ * parameter. apply runs update_lanes over every element, unless the step is skipped. */
+typedef struct {
+    int64_t parameter_count, chunk_count;
+    const step_parameter *parameters;
+    const int32_t *chunk_owners; /* [chunks] */
+    double *chunk_squares;       /* [chunks]: scratch */
+    double *squares;             /* [parameters] */
+
+    step_state *state;
+    hst_policy policy;
+    hst_optimizer_options options;
+} step_args;
+
+typedef struct {
+    const char *name;
+    int64_t logit_bytes; /* how many bytes of logits an output head should hold at once */
+
+    hst_status (*query)(hst_device *, hst_device_info *);
+    void (*close)(hst_device *); /* optional */
+
+    /* The host's bytes are free for reuse on return. A download waits for all earlier work. */
+    hst_status (*upload)(hst_device *, void *to, const void *from_host, size_t bytes);
+    hst_status (*download)(hst_device *, void *to_host, const void *from, size_t bytes);
+
+    hst_status (*map)(hst_device *, const map_args *);
+    hst_status (*reduce)(hst_device *, const reduce_args *);
+    hst_status (*gemm)(hst_device *, const gemm_args *);
+    hst_status (*epilogue_backward)(hst_device *, const epilogue_backward_args *);
+    hst_status (*layer_norm)(hst_device *, const layer_norm_args *);
+    hst_status (*layer_norm_backward)(hst_device *, const layer_norm_backward_args *);
+    hst_status (*attention)(hst_device *, const attention_args *);
+    hst_status (*attention_backward)(hst_device *, const attention_backward_args *);
+    hst_status (*cross_entropy)(hst_device *, const cross_entropy_args *);
+    hst_status (*gather)(hst_device *, const gather_args *);
+    hst_status (*scatter)(hst_device *, const gather_args *);
+    hst_status (*step_scan)(hst_device *, const step_args *);
+    hst_status (*step_decide)(hst_device *, const step_args *);
+    hst_status (*step_apply)(hst_device *, const step_args *);
+} backend;
+
+struct hst_device {
+    const backend *kernels;
+    thread_team threads;
+    heap host, memory; /* `memory` is the device's own */
+    pool buffers;
+};
+
+/* A buffer in the device's memory, or NULL with the error set. Return it with hst_pool_give. */
+static inline block *device_take(hst_device *device, size_t bytes) {
+    return hst_pool_take(&device->buffers, bytes);
+}
+
+/* A map over `count` contiguous elements. */
+hst_status hst_map_flat(hst_device *device, map_op op, int64_t count, buffer out, buffer in);
+
+#endif

@@ -1,0 +1,177 @@
+/* The blocked driver. A task is a rectangle of c. For each block of k it packs its columns of b,
+ * which then stay in the L2 cache while strips of a's rows pass over them. The blocks of k depend
+ * on k alone, so the sums do not depend on how the rectangles were cut. */
+#include "backend/cpu/gemm/tile.h"
+
+#include "backend/shared/epilogue.h"
+
+enum {
+    BLOCK_WORDS = 512,           /* of k, at most */
+    PANELS_WORDS = 96 * 1024,    /* of b at once */
+    PARTIAL_WORDS = 256 * 1024,  /* of c's unfinished sums, per worker */
+    STRIP_ROWS = 16 * TILE_ROWS, /* of a at once */
+};
+
+typedef struct {
+    const gemm_args *args;
+    bool paired;
+    bool is_direct; /* the micro-kernel can write to c itself */
+    int64_t block_k, task_rows, task_columns, row_tasks, column_tasks;
+    /* Each worker's scratch: b's panels, then a's strip, then the partial sums. */
+    int64_t panels_size, strip_size, partial_size;
+    float *scratch;
+} gemm_job;
+
+static bool has_epilogue(const epilogue *e) {
+    return e->bias.data || e->preactivation.data || e->activation != HST_IDENTITY ||
+           e->dropout.probability > 0;
+}
+
+static operand operand_at(const matrix *x, int64_t batch, bool is_left, span lines, span k) {
+    const int64_t stride = is_left ? x->row_stride : x->column_stride;
+    const int64_t k_stride = is_left ? x->column_stride : x->row_stride;
+    const int64_t first = batch * x->batch_stride + lines.first * stride + k.first * k_stride;
+    return (operand){buffer_from(buffer_of(x->data, x->dtype), first), lines.end - lines.first,
+                     k.end - k.first, stride, k_stride};
+}
+
+LANE_FN void prefetch_row(buffer from, int64_t index, int64_t count) {
+    if (!from.data) return;
+    const char *start = element_at(from.data, from.dtype, index);
+    for (int64_t i = 0; i < count * element_bytes(from.dtype); i += CACHE_LINE)
+        __builtin_prefetch(start + i);
+}
+
+/* Takes a tile of finished sums through the epilogue to c, where it starts at `index`. */
+LANE_FN void finish_tile(hst_dtype c_dtype, const gemm_args *g, const product *tile, int64_t index,
+                         int64_t column) {
+    const epilogue finish = g->finish;
+    const buffer c = {g->c.data, c_dtype};
+    const uint64_t key = stream_key(finish.dropout.stream);
+    const word_rows sums = tile->c;
+    const int64_t rows = tile->rows, columns = tile->columns, stride = g->c.row_stride;
+    for (int64_t row = 0; row < rows; row++, index += stride) {
+        FOR_LANES (i, n, columns) {
+            lane sum = load_floats(sums.words + row * sums.stride + i, LANES);
+            lane_store(c, index + i, n,
+                       epilogue_forward(&finish, key, sum, index + i, column + i, n));
+        }
+    }
+}
+
+/* One strip against all the packed panels. `index` is where the strip starts in c. */
+static void multiply_strip(const gemm_job *job, const product *strip, bool is_last, int64_t index,
+                           int64_t first_column) {
+    const gemm_args *g = job->args;
+    lane spill[TILE_ROWS * TILE_VECTORS];
+    for (int64_t row = 0; row < strip->rows; row += TILE_ROWS) {
+        for (int64_t column = 0; column < strip->columns; column += PANEL) {
+            product tile = tile_at(strip, row, column);
+            const int64_t at = index + row * g->c.row_stride + column;
+            if (!job->is_direct && !job->partial_size) tile.c = (word_rows){(float *)spill, PANEL};
+            for (int64_t i = 0; i < tile.rows && (is_last || job->is_direct); i++) {
+                const int64_t line = at + i * g->c.row_stride;
+                prefetch_row(buffer_of(g->c.data, g->c.dtype), line, tile.columns);
+                prefetch_row(g->finish.preactivation, line, tile.columns);
+                if (!job->is_direct) prefetch_row(g->finish.residual, line, tile.columns);
+            }
+            ISA(multiply_tile)(&tile);
+            if (is_last && !job->is_direct)
+                WITH_CONSTANT_DTYPE(g->c.dtype, finish_tile, g, &tile, at, first_column + column);
+        }
+    }
+}
+
+static void gemm_task(const void *argument, int64_t task, int worker) {
+    const gemm_job *job = argument;
+    const gemm_args *g = job->args;
+    const int64_t batch = task / job->column_tasks / job->row_tasks;
+    const span rows = span_of(task / job->column_tasks % job->row_tasks, job->task_rows, g->m);
+    const span columns = span_of(task % job->column_tasks, job->task_columns, g->n);
+    float *panels =
+        job->scratch + worker * (job->panels_size + job->strip_size + job->partial_size);
+    float *strip_room = panels + job->panels_size, *partial = strip_room + job->strip_size;
+
+    for (int64_t part = 0; part * job->block_k < g->k; part++) {
+        const span k = span_of(part, job->block_k, g->k);
+        const operand b = operand_at(&g->b, batch, false, columns, k);
+        product strip = {
+            .columns = b.count,
+            .words = words_in(b.k, job->paired),
+            .b = ISA(pack_panels)(&b, panels),
+            .factor = g->factor ? *g->factor : 1,
+            .paired = job->paired,
+            .accumulate = part > 0 || (job->is_direct && g->finish.residual.data),
+        };
+        for (int64_t row = rows.first; row < rows.end; row += STRIP_ROWS) {
+            const span strip_rows = {row, min64(row + STRIP_ROWS, rows.end)};
+            const operand a = operand_at(&g->a, batch, true, strip_rows, k);
+            const int64_t index = batch * g->c.batch_stride + row * g->c.row_stride + columns.first;
+            strip.rows = a.count;
+            strip.a = ISA(pack_rows)(&a, strip_room);
+            strip.c = job->is_direct ? (word_rows){(float *)g->c.data + index, g->c.row_stride}
+                                     : (word_rows){partial + (row - rows.first) * job->task_columns,
+                                                   job->task_columns};
+            multiply_strip(job, &strip, k.end == g->k, index, columns.first);
+        }
+    }
+}
+
+/* Cuts c into rectangles. Each repacks its columns of b and rereads its rows of a, so fewer are
+ * cheaper, but the workers need equal shares. Tries a few cuts and keeps the quickest. */
+static void cut_tasks(gemm_job *job, int workers, int64_t most_rows, int64_t most_columns) {
+    enum { PACKING_B_IN_ROWS = 24, READING_A_IN_COLUMNS = 8, PACKING_A_IN_COLUMNS = 32 };
+    const gemm_args *g = job->args;
+    const bool a_is_packed = g->a.column_stride != 1 || g->a.dtype != word_dtype(g->a.dtype);
+    const int64_t a_cost = a_is_packed ? PACKING_A_IN_COLUMNS : READING_A_IN_COLUMNS;
+    const int64_t fewest_down = ceil_div(g->m, most_rows);
+    const int64_t fewest_across = ceil_div(g->n, most_columns);
+    int64_t best = INT64_MAX;
+    for (int64_t more_down = 0; more_down < workers; more_down += 1 + more_down / 8) {
+        const int64_t rows = round_up(ceil_div(g->m, fewest_down + more_down), 2);
+        for (int64_t more = 0; more * (more_down + 1) < workers + 2; more += 1 + more / 8) {
+            const int64_t columns = round_up(ceil_div(g->n, fewest_across + more), PANEL);
+            const int64_t down = ceil_div(g->m, rows), across = ceil_div(g->n, columns);
+            const int64_t time = ceil_div(g->batch * down * across, workers) *
+                                 (rows * columns + PACKING_B_IN_ROWS * columns + a_cost * rows);
+            if (time >= best) continue;
+            best = time;
+            job->task_rows = rows, job->task_columns = columns;
+            job->row_tasks = down, job->column_tasks = across;
+        }
+    }
+}
+
+hst_status ISA(gemm)(hst_device *device, const gemm_args *g) {
+    const void *residual = g->finish.residual.data;
+    gemm_job job = {
+        .args = g,
+        .paired = is_paired(g->a.dtype),
+        .is_direct = g->c.dtype == HST_FP32 && g->n % LANES == 0 && !has_epilogue(&g->finish) &&
+                     (!residual || residual == g->c.data),
+    };
+    const int64_t all_words = words_in(g->k, job.paired), blocks = ceil_div(all_words, BLOCK_WORDS);
+    const int64_t words = round_up(ceil_div(all_words, blocks), LANES);
+    job.block_k = job.paired ? 2 * words : words;
+
+    const bool has_partials = blocks > 1 && !job.is_direct;
+    const int64_t most_columns = PANELS_WORDS / words / PANEL * PANEL;
+    const int64_t most_rows = has_partials ? PARTIAL_WORDS / min64(most_columns, g->n) : g->m;
+    /* Waking another worker costs about as much as this many multiply-adds. */
+    const double work = (double)(g->batch * g->m * g->n) * (double)g->k / 0x1p18;
+    cut_tasks(&job, work < device->threads.count ? (int)work + 1 : device->threads.count, most_rows,
+              most_columns);
+
+    const int64_t tasks = g->batch * job.row_tasks * job.column_tasks;
+    job.panels_size = packed_panels_size(job.task_columns, words);
+    job.strip_size = packed_rows_size(STRIP_ROWS, words);
+    job.partial_size = has_partials ? job.task_rows * job.task_columns : 0;
+    const int64_t size = job.panels_size + job.strip_size + job.partial_size;
+    block *scratch =
+        device_take(device, min64(device->threads.count, tasks) * size * sizeof(float));
+    if (!scratch) return HST_OUT_OF_MEMORY;
+    job.scratch = scratch->data;
+    hst_parallel_for(&device->threads, tasks, gemm_task, &job);
+    hst_pool_give(scratch);
+    return HST_OK;
+}
