@@ -77,6 +77,11 @@ add_executable(halfstep_cli ${cli_sources})
 set_target_properties(halfstep_cli PROPERTIES OUTPUT_NAME halfstep)
 target_link_libraries(halfstep_cli PRIVATE halfstep_lm m)
 
+if(is_top_level AND OpenMP_C_FOUND)
+  add_executable(limits EXCLUDE_FROM_ALL bench/limits.c)
+  target_link_libraries(limits PRIVATE OpenMP::OpenMP_C)
+endif()
+
 if(HALFSTEP_TESTS)
   enable_testing()
   add_subdirectory(tests)

@@ -8,6 +8,14 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+/* Lets the sanitizer see an access to a pooled block's slack, or to an idle one. */
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(start, bytes) ((void)(start), (void)(bytes))
+#define ASAN_UNPOISON_MEMORY_REGION(start, bytes) ((void)(start), (void)(bytes))
+#endif
+
 enum { HUGE_PAGE = 2 << 20, SMALLEST_BLOCK = 256 };
 
 static void *system_allocate(void *user, size_t bytes) {
@@ -117,12 +125,16 @@ static block *new_block(pool *from, size_t bytes) {
 
 block *hst_pool_take(pool *from, size_t bytes) {
     if (bytes > PTRDIFF_MAX) return out_of_memory(from->source, bytes);
+    const size_t asked = bytes;
     block **idle = &from->idle[size_class(&bytes)], *taken = *idle;
     if (taken)
         *idle = taken->next;
     else
         taken = new_block(from, bytes);
-    if (taken) from->source->used_bytes += bytes;
+    if (!taken) return NULL;
+    from->source->used_bytes += bytes;
+    ASAN_POISON_MEMORY_REGION(taken->data, bytes);
+    ASAN_UNPOISON_MEMORY_REGION(taken->data, asked);
     return taken;
 }
 
@@ -130,6 +142,7 @@ void hst_pool_give(block *taken) {
     if (!taken) return;
     block **idle = &taken->owner->idle[size_class(&taken->bytes)];
     taken->owner->source->used_bytes -= taken->bytes;
+    ASAN_POISON_MEMORY_REGION(taken->data, taken->bytes);
     taken->next = *idle;
     *idle = taken;
 }
@@ -140,6 +153,7 @@ void hst_pool_trim(pool *trimmed) {
             block *idle = trimmed->idle[i];
             trimmed->idle[i] = idle->next;
             trimmed->source->held_bytes -= idle->bytes;
+            ASAN_UNPOISON_MEMORY_REGION(idle->data, idle->bytes);
             hst_heap_release(trimmed->source, idle->data);
             hst_heap_release(trimmed->host, idle);
         }

@@ -98,7 +98,7 @@ hst_tensor *hst_parameter(const char *name, hst_tensor *x) {
     else if (!hst_dtype_is_float(t->dtype) || !hst_is_contiguous(t))
         hst_poison(t->context, HST_INVALID,
                    "parameter: \"%s\" must be contiguous and of a float type", name);
-    else if (t->storage->is_trained)
+    else if (t->storage && t->storage->is_trained)
         hst_poison(t->context, HST_INVALID,
                    "parameter: the memory of \"%s\" is already in a trainer", name);
     node *leaf = name ? new_node(t, strlen(name) + 1) : NULL;

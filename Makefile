@@ -1,0 +1,56 @@
+# The front door to the CMake build. README.md lists the targets.
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+# PyTorch is large, so the tests' Python environment is shared between checkouts.
+VENV ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/halfstep/venv
+PYTHON ?= $(VENV)/bin/python
+MAKEFLAGS += --no-print-directory
+C_FILES = $(shell find include src cli tests bench examples -name '*.[ch]')
+
+# $(call build,folder,CMake options)
+build = cmake -S . -B $(1) --log-level=WARNING $(CMAKE_FLAGS) $(2) >/dev/null && \
+        cmake --build $(1) -j $(JOBS)
+
+.PHONY: all demo test lint format bench python clean
+
+all:
+	@scripts/install-packages build
+	@$(call build,build)
+
+demo: all
+	@rm -rf build/demo
+	@cat README.md docs/*.md include/halfstep/*.h src/*/*.c src/tensor/ops/*.c > build/demo.txt
+	build/halfstep train build/demo.txt --steps 1500 --lr 3e-3 --eval-every 500 --sample 400 --out build/demo
+
+python:
+	@scripts/install-packages test
+ifeq ($(PYTHON),$(VENV)/bin/python)
+	@cmp -s tests/requirements.txt $(VENV)/requirements.txt || { \
+	    echo "Installing PyTorch and pytest into $(VENV)" && python3 -m venv $(VENV) && \
+	    $(PYTHON) -m pip install -q -r tests/requirements.txt && cp tests/requirements.txt $(VENV); }
+endif
+
+test: python
+	@$(call build,build,-DHALFSTEP_TESTS=ON)
+	@$(call build,build/sanitized,-DHALFSTEP_TESTS=ON -DHALFSTEP_SANITIZE=ON -DCMAKE_BUILD_TYPE=Debug)
+	cd build && ctest --output-on-failure -j $(JOBS)
+	cd build/sanitized && ctest --output-on-failure -j $(JOBS)
+	$(PYTHON) -m pytest -q
+
+lint: python
+	@scripts/install-packages lint
+	@cmake -S . -B build/lint --log-level=WARNING -DHALFSTEP_TESTS=ON >/dev/null
+	clang-format --dry-run --Werror $(C_FILES)
+	printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -P $(JOBS) -n 4 clang-tidy --quiet -p build/lint
+	$(PYTHON) -m ruff check
+	$(PYTHON) -m ruff format --check
+
+format: python
+	clang-format -i $(C_FILES)
+	$(PYTHON) -m ruff format
+
+bench: all python
+	@cmake --build build --target limits >/dev/null
+	$(PYTHON) bench/training.py $(BENCH_FLAGS)
+
+clean:
+	rm -rf build
