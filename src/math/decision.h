@@ -69,7 +69,8 @@ SCALAR_FN void decide_step(step_state *s, double squares, const hst_policy *poli
 }
 
 typedef struct {
-    float mean_rate, mean_keep, square_rate, square_keep, square_debias, epsilon, step_size, weight_keep;
+    float mean_rate, mean_keep, square_rate, square_keep, square_debias, epsilon, step_size,
+        weight_keep;
 } adamw_factors;
 
 /* For a parameter's update number `step`, from 1. */
@@ -78,7 +79,7 @@ SCALAR_FN adamw_factors adamw_factors_at(const hst_optimizer_options *o, double 
     adamw_factors k;
     k.mean_rate = (float)(1 - o->beta1);
     k.mean_keep = (float)o->beta1;
-k.square_rate = (float)(1 - o->beta2);
+    k.square_rate = (float)(1 - o->beta2);
     k.square_keep = (float)o->beta2;
     k.square_debias = (float)(1 / sqrt(1 - pow(o->beta2, (double)step)));
     k.epsilon = o->epsilon;

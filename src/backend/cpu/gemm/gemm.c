@@ -16,7 +16,7 @@ typedef struct {
     const gemm_args *args;
     bool paired;
     bool is_direct; /* the micro-kernel can write to c itself */
-    int64_t block_k, task_rows, task_columns, row_tasks, column_tasks;
+    int64_t blocks, block_k, task_rows, task_columns, row_tasks, column_tasks;
     /* Each worker's scratch: b's panels, then a's strip, then the partial sums. */
     int64_t panels_size, strip_size, partial_size;
     float *scratch;
@@ -42,6 +42,34 @@ LANE_FN void prefetch_row(buffer from, int64_t index, int64_t count) {
         __builtin_prefetch(start + i);
 }
 
+/* Walks through an operand that is to be packed later, so that its cache misses are spread over the
+ * multiplications before it and not met all at once. */
+typedef struct {
+    const char *run;
+    int64_t runs, run_bytes, stride, offset;
+    int64_t lines_per_tile;
+} lookahead;
+
+static lookahead look_ahead(operand x, int64_t tiles) {
+    const bool along = x.k_stride == 1;
+    const int64_t bytes = element_bytes(x.start.dtype);
+    lookahead l = {x.start.data, along ? x.count : x.k, (along ? x.k : x.count) * bytes,
+                   (along ? x.stride : x.k_stride) * bytes};
+    l.lines_per_tile = ceil_div(l.runs * ceil_div(l.run_bytes, CACHE_LINE), tiles);
+    return l;
+}
+
+LANE_FN void fetch_some(lookahead *walk) {
+    enum { INTO_L2 = 2 };
+    lookahead l = *walk;
+    for (int64_t i = 0; i < l.lines_per_tile && l.runs > 0; i++) {
+        __builtin_prefetch(l.run + l.offset, 0, INTO_L2);
+        l.offset += CACHE_LINE;
+        if (l.offset >= l.run_bytes) l.run += l.stride, l.offset = 0, l.runs--;
+    }
+    *walk = l;
+}
+
 /* Takes a tile of finished sums through the epilogue to c, where it starts at `index`. */
 LANE_FN void finish_tile(hst_dtype c_dtype, const gemm_args *g, const product *tile, int64_t index,
                          int64_t column) {
@@ -61,7 +89,7 @@ LANE_FN void finish_tile(hst_dtype c_dtype, const gemm_args *g, const product *t
 
 /* One strip against all the packed panels. `index` is where the strip starts in c. */
 static void multiply_strip(const gemm_job *job, const product *strip, bool is_last, int64_t index,
-                           int64_t first_column) {
+                           int64_t first_column, lookahead ahead[2]) {
     const gemm_args *g = job->args;
     lane spill[TILE_ROWS * TILE_VECTORS];
     for (int64_t row = 0; row < strip->rows; row += TILE_ROWS) {
@@ -75,6 +103,8 @@ static void multiply_strip(const gemm_job *job, const product *strip, bool is_la
                 prefetch_row(g->finish.preactivation, line, tile.columns);
                 if (!job->is_direct) prefetch_row(g->finish.residual, line, tile.columns);
             }
+            fetch_some(&ahead[0]);
+            fetch_some(&ahead[1]);
             ISA(multiply_tile)(&tile);
             if (is_last && !job->is_direct)
                 WITH_CONSTANT_DTYPE(g->c.dtype, finish_tile, g, &tile, at, first_column + column);
@@ -82,38 +112,73 @@ static void multiply_strip(const gemm_job *job, const product *strip, bool is_la
     }
 }
 
+/* One block of k of one rectangle. A task's steps are consecutive, and run on into the next task's,
+ * which the same worker will most likely take. */
+typedef struct {
+    int64_t batch;
+    span rows, columns, k;
+} gemm_step;
+
+static gemm_step step_at(const gemm_job *job, int64_t index) {
+    const gemm_args *g = job->args;
+    const int64_t task = index / job->blocks;
+    return (gemm_step){
+        .batch = task / job->column_tasks / job->row_tasks,
+        .rows = span_of(task / job->column_tasks % job->row_tasks, job->task_rows, g->m),
+        .columns = span_of(task % job->column_tasks, job->task_columns, g->n),
+        .k = span_of(index % job->blocks, job->block_k, g->k),
+    };
+}
+
+static operand strip_at(const gemm_args *g, const gemm_step *s, int64_t row) {
+    return operand_at(&g->a, s->batch, true, (span){row, min64(row + STRIP_ROWS, s->rows.end)},
+                      s->k);
+}
+
+static void run_step(const gemm_job *job, const gemm_step *s, const gemm_step *next,
+                     float *panels) {
+    const gemm_args *g = job->args;
+    float *strip_room = panels + job->panels_size, *partial = strip_room + job->strip_size;
+    const operand b = operand_at(&g->b, s->batch, false, s->columns, s->k);
+    const int64_t across = ceil_div(b.count, PANEL);
+    product strip = {
+        .columns = b.count,
+        .words = words_in(b.k, job->paired),
+        .b = ISA(pack_panels)(&b, panels),
+        .factor = g->factor ? *g->factor : 1,
+        .paired = job->paired,
+        .accumulate = s->k.first > 0 || (job->is_direct && g->finish.residual.data),
+    };
+    lookahead ahead[2] = {0};
+    for (int64_t row = s->rows.first; row < s->rows.end; row += STRIP_ROWS) {
+        const operand a = strip_at(g, s, row);
+        const int64_t rows_left = s->rows.end - row;
+        if (rows_left > STRIP_ROWS || next)
+            ahead[0] = look_ahead(rows_left > STRIP_ROWS ? strip_at(g, s, row + STRIP_ROWS)
+                                                         : strip_at(g, next, next->rows.first),
+                                  ceil_div(a.count, TILE_ROWS) * across);
+        if (next && rows_left <= 3 * STRIP_ROWS && !ahead[1].run)
+            ahead[1] = look_ahead(operand_at(&g->b, next->batch, false, next->columns, next->k),
+                                  ceil_div(rows_left, TILE_ROWS) * across);
+
+        const int64_t index =
+            s->batch * g->c.batch_stride + row * g->c.row_stride + s->columns.first;
+        strip.rows = a.count;
+        strip.a = ISA(pack_rows)(&a, strip_room);
+        strip.c = job->is_direct ? (word_rows){(float *)g->c.data + index, g->c.row_stride}
+                                 : (word_rows){partial + (row - s->rows.first) * job->task_columns,
+                                               job->task_columns};
+        multiply_strip(job, &strip, s->k.end == g->k, index, s->columns.first, ahead);
+    }
+}
+
 static void gemm_task(const void *argument, int64_t task, int worker) {
     const gemm_job *job = argument;
-    const gemm_args *g = job->args;
-    const int64_t batch = task / job->column_tasks / job->row_tasks;
-    const span rows = span_of(task / job->column_tasks % job->row_tasks, job->task_rows, g->m);
-    const span columns = span_of(task % job->column_tasks, job->task_columns, g->n);
-    float *panels =
+    float *scratch =
         job->scratch + worker * (job->panels_size + job->strip_size + job->partial_size);
-    float *strip_room = panels + job->panels_size, *partial = strip_room + job->strip_size;
-
-    for (int64_t part = 0; part * job->block_k < g->k; part++) {
-        const span k = span_of(part, job->block_k, g->k);
-        const operand b = operand_at(&g->b, batch, false, columns, k);
-        product strip = {
-            .columns = b.count,
-            .words = words_in(b.k, job->paired),
-            .b = ISA(pack_panels)(&b, panels),
-            .factor = g->factor ? *g->factor : 1,
-            .paired = job->paired,
-            .accumulate = part > 0 || (job->is_direct && g->finish.residual.data),
-        };
-        for (int64_t row = rows.first; row < rows.end; row += STRIP_ROWS) {
-            const span strip_rows = {row, min64(row + STRIP_ROWS, rows.end)};
-            const operand a = operand_at(&g->a, batch, true, strip_rows, k);
-            const int64_t index = batch * g->c.batch_stride + row * g->c.row_stride + columns.first;
-            strip.rows = a.count;
-            strip.a = ISA(pack_rows)(&a, strip_room);
-            strip.c = job->is_direct ? (word_rows){(float *)g->c.data + index, g->c.row_stride}
-                                     : (word_rows){partial + (row - rows.first) * job->task_columns,
-                                                   job->task_columns};
-            multiply_strip(job, &strip, k.end == g->k, index, columns.first);
-        }
+    for (int64_t index = task * job->blocks; index < (task + 1) * job->blocks; index++) {
+        const gemm_step now = step_at(job, index), next = step_at(job, index + 1);
+        run_step(job, &now, next.batch < job->args->batch ? &next : NULL, scratch);
     }
 }
 
@@ -153,8 +218,9 @@ hst_status ISA(gemm)(hst_device *device, const gemm_args *g) {
     const int64_t all_words = words_in(g->k, job.paired), blocks = ceil_div(all_words, BLOCK_WORDS);
     const int64_t words = round_up(ceil_div(all_words, blocks), LANES);
     job.block_k = job.paired ? 2 * words : words;
+    job.blocks = ceil_div(g->k, job.block_k);
 
-    const bool has_partials = blocks > 1 && !job.is_direct;
+    const bool has_partials = job.blocks > 1 && !job.is_direct;
     const int64_t most_columns = PANELS_WORDS / words / PANEL * PANEL;
     const int64_t most_rows = has_partials ? PARTIAL_WORDS / min64(most_columns, g->n) : g->m;
     /* Waking another worker costs about as much as this many multiply-adds. */
