@@ -3,6 +3,7 @@ project(halfstep VERSION 0.1.0 LANGUAGES C)
 
 string(COMPARE EQUAL "${CMAKE_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}" is_top_level)
 option(HALFSTEP_OPENMP "Use OpenMP for threads, if it is found" ON)
+option(HALFSTEP_CUDA "Build the CUDA plug-in" OFF)
 option(HALFSTEP_TESTS "Build the C tests, which need cmocka" OFF)
 option(HALFSTEP_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(HALFSTEP_WERROR "Treat warnings as errors" OFF)
@@ -36,7 +37,7 @@ file(GLOB core_sources CONFIGURE_DEPENDS
 add_library(halfstep SHARED ${core_sources} src/backend/cpu/dispatch.c)
 add_library(halfstep::halfstep ALIAS halfstep)
 target_include_directories(halfstep PUBLIC include PRIVATE src)
-target_link_libraries(halfstep PRIVATE m)
+target_link_libraries(halfstep PRIVATE m ${CMAKE_DL_LIBS})
 if(HALFSTEP_OPENMP)
   find_package(OpenMP COMPONENTS C)
   if(OpenMP_C_FOUND)
@@ -62,6 +63,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx2 ${avx2})
   add_instruction_set(avx512 ${avx512})
   add_instruction_set(avx512bf16 ${avx512} -mavx512bf16)
+endif()
+
+if(HALFSTEP_CUDA)
+  add_subdirectory(src/backend/cuda)
 endif()
 
 # ---- libhalfstep_lm and the command

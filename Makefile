@@ -1,20 +1,32 @@
 # The front door to the CMake build. README.md lists the targets.
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
-# PyTorch is large, so the tests' Python environment is shared between checkouts.
-VENV ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/halfstep/venv
+# PyTorch is large, so what comes from pip is shared between checkouts.
+CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/halfstep
+VENV = $(CACHE)/venv
 PYTHON ?= $(VENV)/bin/python
+CUDNN_FRONTEND ?= $(CACHE)/cudnn-frontend-1.18.0/include
 MAKEFLAGS += --no-print-directory
 C_FILES = $(shell find include src cli tests bench examples -name '*.[ch]')
+CUDA_FILES = $(wildcard $(addprefix src/backend/cuda/*.,cu cuh cpp))
 
 # $(call build,folder,CMake options)
 build = cmake -S . -B $(1) --log-level=WARNING $(CMAKE_FLAGS) $(2) >/dev/null && \
         cmake --build $(1) -j $(JOBS)
 
-.PHONY: all demo test lint format bench python clean
+.PHONY: all cuda demo test test-gpu lint format bench bench-gpu python clean
 
 all:
 	@scripts/install-packages build
 	@$(call build,build)
+
+cuda: $(CUDNN_FRONTEND)
+	@scripts/install-packages build
+	@$(call build,build,-DHALFSTEP_CUDA=ON -DCUDNN_FRONTEND_INCLUDE=$(CUDNN_FRONTEND))
+
+# NVIDIA ships these headers in a wheel.
+$(CACHE)/cudnn-frontend-%/include:
+	@scripts/install-packages cuda
+	python3 -m pip install -q --no-deps --target $(@D) nvidia-cudnn-frontend==$*
 
 demo: all
 	@rm -rf build/demo
@@ -36,21 +48,32 @@ test: python
 	cd build/sanitized && ctest --output-on-failure -j $(JOBS)
 	$(PYTHON) -m pytest -q
 
+# Without nvcc or without a GPU, these tests are reported as skipped.
+test-gpu: python $(if $(shell command -v nvcc),cuda)
+	@$(call build,build,-DHALFSTEP_TESTS=ON)
+	cd build && ctest --output-on-failure -R cuda
+	$(PYTHON) -m pytest -q -rs -k cuda
+
 lint: python
 	@scripts/install-packages lint
 	@cmake -S . -B build/lint --log-level=WARNING -DHALFSTEP_TESTS=ON >/dev/null
-	clang-format --dry-run --Werror $(C_FILES)
-	printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -P $(JOBS) -n 4 clang-tidy --quiet -p build/lint
+	clang-format --dry-run --Werror $(C_FILES) $(CUDA_FILES)
+	printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -P $(JOBS) -n 1 clang-tidy --quiet -p build/lint
 	$(PYTHON) -m ruff check
 	$(PYTHON) -m ruff format --check
 
 format: python
-	clang-format -i $(C_FILES)
+	clang-format -i $(C_FILES) $(CUDA_FILES)
 	$(PYTHON) -m ruff format
 
 bench: all python
 	@cmake --build build --target limits >/dev/null
 	$(PYTHON) bench/training.py $(BENCH_FLAGS)
+	$(PYTHON) bench/step.py
+
+bench-gpu: cuda python
+	$(PYTHON) bench/training.py --device cuda $(BENCH_FLAGS)
+	$(PYTHON) bench/step.py --device cuda
 
 clean:
 	rm -rf build

@@ -26,7 +26,9 @@ static void print_help(const cli_syntax *syntax, const char *command) {
 static hst_status store(const cli_option *o, const char *value) {
     char *end;
     errno = 0;
-    if (o->text) {
+    if (o->flag) {
+        *o->flag = true;
+    } else if (o->text) {
         *o->text = value;
     } else if (o->real) {
         *o->real = strtof(value, &end);
@@ -47,8 +49,9 @@ static hst_status store(const cli_option *o, const char *value) {
 hst_status parse_arguments(const cli_syntax *syntax, int argc, char **argv, const char **operand) {
     struct option known[MOST_OPTIONS + 2] = {{"help", no_argument, NULL, 'h'}};
     for (int i = 0; i < syntax->count && i < MOST_OPTIONS; i++)
-        known[i + 1] =
-            (struct option){syntax->options[i].name, required_argument, NULL, FIRST_CODE + i};
+        known[i + 1] = (struct option){syntax->options[i].name,
+                                       syntax->options[i].flag ? no_argument : required_argument,
+                                       NULL, FIRST_CODE + i};
 
     *operand = NULL;
     for (int code; (code = getopt_long(argc, argv, ":h", known, NULL)) != -1;) {
@@ -59,7 +62,9 @@ hst_status parse_arguments(const cli_syntax *syntax, int argc, char **argv, cons
         if (code == ':') return hst_fail(HST_INVALID, "%s needs a value", argv[optind - 1]);
         if (code == '?')
             return hst_fail(HST_INVALID, "unknown option %s; see halfstep %s --help",
-                            optopt ? (char[]){'-', (char)optopt, '\0'} : argv[optind - 1], argv[0]);
+                            optopt && optopt < FIRST_CODE ? (char[]){'-', (char)optopt, '\0'}
+                                                          : argv[optind - 1],
+                            argv[0]);
         HST_TRY(store(&syntax->options[code - FIRST_CODE], optarg));
     }
     if (argc - optind != 1)

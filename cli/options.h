@@ -12,6 +12,7 @@ typedef struct {
     int *small;
     int64_t *large;
     float *real;
+    bool *flag;      /* takes no value, and has an empty placeholder */
     int64_t minimum; /* of a whole number */
 } cli_option;
 

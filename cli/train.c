@@ -42,6 +42,9 @@ static hst_status parse(training *t, int argc, char **argv) {
         {"eval-every", "N", "steps between evaluations; 0 for the last only",
          .large = &t->eval_every},
         {"sample", "N", "bytes for the model to write at the end", .small = &t->sample_bytes},
+        {"device", "NAME", "cpu, cuda or cuda:N", .text = &t->device_options.name},
+        {"deterministic", "", "repeat bit for bit on a GPU too, a little slower",
+         .flag = &t->device_options.deterministic},
         {"threads", "N", "CPU threads (one per core)", .small = &t->device_options.threads,
          .minimum = 1},
         {"out", "DIR", "folder for log.jsonl (the first free runs/N)", .text = &t->out},
@@ -72,9 +75,9 @@ static hst_status start(training *t) {
     printf("model      %s, %.2fM parameters\n", t->options.model, (double)run.parameters / 1e6);
     printf("precision  %s%s\n", hst_dtype_name(t->options.precision),
            t->precision ? "" : " (the default on this device)");
-    printf("device     %s: %s, %d thread%s\n", t->device_options.name, device.description,
-           device.threads, device.threads == 1 ? "" : "s");
-    printf("text       %" PRId64 " bytes to train on, %" PRId64 " held out, %" PRId64
+    printf("device     %s: %s", t->device_options.name, device.description);
+    if (device.threads) printf(", %d thread%s", device.threads, device.threads == 1 ? "" : "s");
+    printf("\ntext       %" PRId64 " bytes to train on, %" PRId64 " held out, %" PRId64
            " of them evaluated\n",
            run.training_tokens, run.held_out_tokens, run.evaluated_tokens);
     fputs("log        ", stdout);

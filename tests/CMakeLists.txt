@@ -1,7 +1,7 @@
 find_library(CMOCKA cmocka REQUIRED)
 
 # Each program runs once per target, and is skipped where the machine cannot run that target.
-set(targets avx512bf16 avx512 avx2 portable)
+set(targets avx512bf16 avx512 avx2 portable cuda)
 file(GLOB programs CONFIGURE_DEPENDS test_*.c)
 foreach(source ${programs})
   get_filename_component(name ${source} NAME_WE)

@@ -60,10 +60,10 @@ def address(tensor):
     return ffi.cast("void *", tensor.data_ptr())
 
 
-def open_device(name, threads=0):
+def open_device(name, threads=0, deterministic=False):
     options = ffi.new("hst_device_options *", c.hst_device_defaults())
     options.name = text = ffi.new("char[]", name.encode())
-    options.threads = threads
+    options.threads, options.deterministic = threads, deterministic
     device = made(c.hst_device_new(options))
     del text
     return device

@@ -1,15 +1,17 @@
-"""Runs each test that takes a device on every instruction set that this machine has."""
+"""Runs each test that takes a device on every instruction set and GPU that this machine has."""
 
 import pytest
 import torch
 from binding import HalfstepError, c, made, open_device
 
-TARGETS = ["avx512bf16", "avx512", "avx2", "portable"]
+TARGETS = ["avx512bf16", "avx512", "avx2", "portable", "cuda"]
 
 
 @pytest.fixture(params=TARGETS)
 def target(request, monkeypatch):
     """The name of a device, with the environment set to match."""
+    if request.param == "cuda":
+        return "cuda"
     monkeypatch.setenv("HALFSTEP_ISA", request.param)
     return "cpu"
 

@@ -73,7 +73,10 @@ static inline int close_context(void **state) {
 static inline void choose_target(int argc, char **argv) {
     enum { SKIPPED = 77 };
     target = hst_device_defaults();
-    if (argc > 1) setenv("HALFSTEP_ISA", argv[1], 1);
+    if (argc > 1 && strcmp(argv[1], "cuda") == 0)
+        target.name = "cuda";
+    else if (argc > 1)
+        setenv("HALFSTEP_ISA", argv[1], 1);
     hst_device *probe = hst_device_new(&target);
     if (!probe) {
         puts(hst_error_message());

@@ -39,7 +39,8 @@ static hst_status train(hst_device_options options, hst_dtype dtype, int width, 
                         outcome *result) {
     int32_t tokens[2 * 100];
     for (int i = 0; i < COUNT_OF(tokens); i++) tokens[i] = i * 7 % 19;
-    const hst_trainer_options training = hst_trainer_defaults(dtype);
+    hst_trainer_options training = hst_trainer_defaults(dtype);
+    training.capture = true;
     hst_device *own_device = hst_device_new(&options);
     hst_context *own_context = hst_context_new(own_device, 1);
     hst_trainer *trainer = hst_trainer_new(own_context, &training);

@@ -63,8 +63,9 @@ def random_batch():
     return torch.randint(VOCABULARY, (2, BATCH, LENGTH))
 
 
-def recipe(dtype):
+def recipe(dtype, capture=True):
     options = ffi.new("hst_trainer_options *", c.hst_trainer_defaults(DTYPES[dtype]))
+    options.capture = capture
     options.policy.max_grad_norm = 1
     options.optimizer.weight_decay = 0.1
     options.optimizer.schedule = [3, 10, 0.1]
@@ -117,13 +118,13 @@ def test_training_follows_pytorch(context, dtype):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=name)
-def test_results_do_not_depend_on_threads(target, device, dtype):
-    reference, batches, outcomes = random_reference(), [random_batch() for _ in range(3)], []
+def test_results_depend_on_neither_threads_nor_capture(target, device, dtype):
+    reference, batches, outcomes = random_reference(), [random_batch() for _ in range(5)], []
     for threads in (1, 2, 5):
-        own_device = open_device(target, threads)
+        own_device = open_device(target, threads, deterministic=True)
         context = made(c.hst_context_new(own_device, 3))
         model = Model(context, reference, dropout=0.1)
-        model.train(recipe(dtype), batches)
+        model.train(recipe(dtype, capture=threads > 1), batches)
         outcomes.append(torch.cat([from_c(p).flatten() for p in model.parameters.values()]))
         c.hst_gpt2_free(model.handle)
         c.hst_context_free(context)

@@ -221,6 +221,25 @@ def test_fused_dropout_matches_the_plain_definition(device, op, inputs):
         assert_close(fused, plain.double(), tolerance(torch.float32, 12, 90))
 
 
+@pytest.mark.parametrize("dtype", FLOATS[1:], ids=name)
+def test_attention_dropout_uses_one_mask_both_ways(context, dtype):
+    """With the identity for values, the result is the dropped weights, whoever drew the mask."""
+    length, rate = 64, 0.25
+    qkv = torch.cat([torch.randn(2, length, 2 * length), torch.eye(length).repeat(2, 1, 1)], 2)
+    (handle,) = as_inputs(context, [qkv.to(dtype)])
+    result, again = (c.hst_causal_attention(handle, 1, rate) for _ in range(2))
+    kept, weights = from_c(result) != 0, torch.randn(2, length, length).to(dtype)
+    assert kept.sum() / (length * (length + 1)) == pytest.approx(1 - rate, abs=0.03)
+    assert not torch.equal(kept, from_c(again) != 0)
+
+    exact = qkv.to(dtype).double().requires_grad_()
+    q, k, v = exact.chunk(3, 2)
+    scores = (q @ k.mT / length**0.5).where(torch.ones(length, length).tril() > 0, -torch.inf)
+    ((scores.softmax(-1) * kept / (1 - rate)) @ v).backward(weights.double())
+    backward_through(context, result, weights)
+    assert_close(from_c(c.hst_gradient(handle)), exact.grad, tolerance(dtype, 12, length))
+
+
 def test_dropout_keeps_the_mean_and_draws_afresh(context):
     count = 1 << 20
     ones = c.hst_full(context, c.HST_FP32, shape(count), 1)

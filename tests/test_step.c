@@ -14,6 +14,7 @@ static hst_tensor *dot(void *user) {
 static void start(hst_trainer_options options, hst_dtype dtype, int64_t count) {
     weights = hst_parameter("w", hst_full(context, dtype, HST_SHAPE(count), 1));
     gradients = hst_full(context, HST_FP32, HST_SHAPE(count), 0);
+    options.capture = true;
     trainer = hst_trainer_new(context, &options);
     OK(hst_trainer_add(trainer, weights, HST_NO_DECAY));
 }
@@ -177,6 +178,35 @@ TEST(a_step_after_a_failed_backward_pass_changes_nothing) {
     NEAR(value_of(weights), 0.5, 1e-6);
 }
 
+TEST(a_captured_step_follows_what_changes_around_it) {
+    start(like_sgd(0.125F), HST_FP32, 1);
+    for (int i = 0; i < 3; i++) step(1);
+    /* A gradient from outside the step, then a step by hand, then another tensor for the batch. */
+    OK(hst_trainer_backward(trainer, hst_affine(weights, 2, 0)));
+    step(1);
+    OK(hst_trainer_backward(trainer, hst_affine(weights, 4, 0)));
+    OK(hst_trainer_update(trainer, &report));
+    step(1);
+    hst_tensor *old = gradients;
+    gradients = hst_full(context, HST_FP32, HST_SHAPE(1), 0);
+    hst_release(old);
+    for (int i = 0; i < 3; i++) step(2);
+    NEAR(value_of(weights), 1 - 0.125 * (3 + 3 + 4 + 1 + 6), 1e-6);
+}
+
+static hst_tensor *lookup(void *indices) {
+    return hst_embedding(hst_reshape(weights, HST_SHAPE(1, 1)), indices);
+}
+
+TEST(a_bad_index_fails_the_step_and_changes_no_weight) {
+    start(like_sgd(0.125F), HST_FP32, 1);
+    hst_tensor *index = hst_from(context, HST_I32, HST_SHAPE(1), &(int32_t){0});
+    for (int i = 0; i < 3; i++) OK(hst_train_step(trainer, lookup, index, &report));
+    OK(hst_write(index, HST_I32, &(int32_t){-7}, 1));
+    FAILS(hst_train_step(trainer, lookup, index, &report), "-7 is outside [0, 1)");
+    NEAR(value_of(weights), 0.625, 1e-6);
+}
+
 static hst_status overflow_elsewhere(void *user, double *squares, int64_t count) {
     (void)user;
     squares[count - 1] = INFINITY;
@@ -227,6 +257,8 @@ int main(int argc, char **argv) {
         STEP_CASE(gradients_accumulate_before_they_are_clipped),
         STEP_CASE(the_culprit_is_the_last_to_overflow_and_the_unreached_are_left_alone),
         STEP_CASE(a_step_after_a_failed_backward_pass_changes_nothing),
+        STEP_CASE(a_captured_step_follows_what_changes_around_it),
+        STEP_CASE(a_bad_index_fails_the_step_and_changes_no_weight),
         STEP_CASE(raw_buffers_are_checked_and_reduced),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

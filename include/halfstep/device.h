@@ -37,11 +37,13 @@ typedef struct {
     int threads;             /* 0: OpenMP's default, one per core */
     hst_allocator allocator; /* zeroed: the C library's */
     hst_executor executor;   /* zeroed: OpenMP */
+    void *stream;            /* a cudaStream_t to run on; NULL: one of the device's own */
+    bool deterministic;      /* on a GPU, give up some speed to repeat bit for bit, as a CPU does */
 } hst_device_options;
 
 typedef struct {
     const char *description; /* the CPU's instruction set, or the card's name */
-    int threads;
+    int threads;             /* 0 on a GPU */
     hst_dtype fastest_dtype; /* of the formats that train safely, the quickest here */
     size_t free_bytes;       /* what the system could still give */
     size_t used_bytes;       /* in live buffers */

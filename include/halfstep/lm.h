@@ -34,9 +34,10 @@ HST_API void hst_gpt2_free(hst_gpt2 *model);
  * Linear weights are [out, in]. */
 HST_API hst_tensor *hst_gpt2_parameter(const hst_gpt2 *model, int index);
 
-/* Tokens and targets are i32 [batch, length]. The logits are of the last position only. */
+/* Tokens and targets are i32 [batch, length]. The logits, [batch, 1, vocabulary], are for the token
+ * after one position. */
 HST_API hst_tensor *hst_gpt2_loss(const hst_gpt2 *model, hst_tensor *tokens, hst_tensor *targets);
-HST_API hst_tensor *hst_gpt2_next_logits(const hst_gpt2 *model, hst_tensor *tokens);
+HST_API hst_tensor *hst_gpt2_logits(const hst_gpt2 *model, hst_tensor *tokens, int64_t position);
 
 /* ---- A training run, from scratch, on the bytes of a UTF-8 text file.
  *

@@ -25,6 +25,11 @@ typedef hst_tensor *(*hst_loss_fn)(void *user);
 typedef struct {
     hst_policy policy;
     hst_optimizer_options optimizer;
+    /* On a GPU, hst_train_step records its second step as a graph and from then on replays that,
+     * without calling the loss function. So the function must do the same thing each time, read no
+     * values, and get its batch from tensors that outlive the step and are refilled by hst_write.
+     * Releasing one of those, or passing another function or `user`, starts a new recording. */
+    bool capture;
 } hst_trainer_options;
 
 typedef enum { HST_DECAY, HST_NO_DECAY } hst_decay;

@@ -10,4 +10,7 @@ hst_status hst_require(bool holds, const char *setting, double value, const char
 /* In the device's memory, where a trainer's kernels read the scale and write the loss. */
 step_state *hst_optimizer_state(const hst_optimizer *optimizer);
 
+/* Has the next step upload its table of parameters, as a captured step must, and any after one. */
+void hst_optimizer_forget_table(hst_optimizer *optimizer);
+
 #endif

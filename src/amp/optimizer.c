@@ -85,6 +85,10 @@ hst_status hst_optimizer_set_gradients(hst_optimizer *optimizer, int64_t paramet
 
 step_state *hst_optimizer_state(const hst_optimizer *optimizer) { return optimizer->step.state; }
 
+void hst_optimizer_forget_table(hst_optimizer *optimizer) {
+    optimizer->parameters.table_changed = true;
+}
+
 hst_status hst_loss_scale(hst_optimizer *optimizer, float *scale) {
     hst_device *device = optimizer->parameters.device;
     return device->kernels->download(device, scale, &optimizer->step.state->scaler.scale,

@@ -24,10 +24,11 @@ typedef struct {
 /* The context's `number`th sequence of random draws. */
 typedef struct {
     uint64_t seed, number;
+    const uint64_t *shift; /* optional, added to the number: a replayed step draws afresh by it */
 } random_stream;
 
 SCALAR_FN uint64_t stream_key(random_stream stream) {
-    return random_at(stream.seed, stream.number);
+    return random_at(stream.seed, stream.number + (stream.shift ? *stream.shift : 0));
 }
 
 /* Element i is dropped or not by dropout_factor(stream_key(stream), i, probability). */
@@ -98,8 +99,8 @@ typedef struct {
 /* residual + dropout(activation(sum + bias)). The [m, n] buffers have c's row stride. A residual
  * that is c itself accumulates. Only a batch of 1 has an epilogue. */
 typedef struct {
-    buffer bias;          /* [n] */
-    buffer preactivation; /* written: sum + bias */
+    buffer bias;          /* [n], of c's dtype */
+    buffer preactivation; /* written, in a's dtype: sum + bias */
     hst_activation activation;
     dropout_mask dropout;
     buffer residual;
@@ -164,6 +165,8 @@ typedef struct {
 
 /* ---- cross_entropy: each row's loss, and its gradient in place of its logits. */
 
+enum { LOGIT_ALIGNMENT = 64 }; /* divides the row stride, and the first row starts a block */
+
 typedef struct {
     int64_t rows, classes, row_stride;
     buffer logits;
@@ -182,6 +185,10 @@ typedef struct {
     const int32_t *indices;
     buffer table, rows;
 } gather_args;
+
+SCALAR_FN int64_t table_offset(const gather_args *a, int64_t row) {
+    return (row * a->step + a->indices[row]) * a->width;
+}
 
 /* ---- The optimizer's step, over every parameter at once, in chunks. */
 
@@ -216,6 +223,25 @@ typedef struct {
     hst_optimizer_options options;
 } step_args;
 
+/* Each is `hst_status name(hst_device *, const arguments *)`. */
+#define KERNELS(X)                                                                                 \
+    X(map, map_args)                                                                               \
+    X(reduce, reduce_args)                                                                         \
+    X(gemm, gemm_args)                                                                             \
+    X(epilogue_backward, epilogue_backward_args)                                                   \
+    X(layer_norm, layer_norm_args)                                                                 \
+    X(layer_norm_backward, layer_norm_backward_args)                                               \
+    X(attention, attention_args)                                                                   \
+    X(attention_backward, attention_backward_args)                                                 \
+    X(cross_entropy, cross_entropy_args)                                                           \
+    X(gather, gather_args)                                                                         \
+    X(scatter, gather_args)                                                                        \
+    X(step_scan, step_args)                                                                        \
+    X(step_decide, step_args)                                                                      \
+    X(step_apply, step_args)
+
+#define KERNEL_FIELD(name, arguments) hst_status (*name)(hst_device *, const arguments *); // NOLINT
+
 typedef struct {
     const char *name;
     int64_t logit_bytes; /* how many bytes of logits an output head should hold at once */
@@ -227,33 +253,41 @@ typedef struct {
     hst_status (*upload)(hst_device *, void *to, const void *from_host, size_t bytes);
     hst_status (*download)(hst_device *, void *to_host, const void *from, size_t bytes);
 
-    hst_status (*map)(hst_device *, const map_args *);
-    hst_status (*reduce)(hst_device *, const reduce_args *);
-    hst_status (*gemm)(hst_device *, const gemm_args *);
-    hst_status (*epilogue_backward)(hst_device *, const epilogue_backward_args *);
-    hst_status (*layer_norm)(hst_device *, const layer_norm_args *);
-    hst_status (*layer_norm_backward)(hst_device *, const layer_norm_backward_args *);
-    hst_status (*attention)(hst_device *, const attention_args *);
-    hst_status (*attention_backward)(hst_device *, const attention_backward_args *);
-    hst_status (*cross_entropy)(hst_device *, const cross_entropy_args *);
-    hst_status (*gather)(hst_device *, const gather_args *);
-    hst_status (*scatter)(hst_device *, const gather_args *);
-    hst_status (*step_scan)(hst_device *, const step_args *);
-    hst_status (*step_decide)(hst_device *, const step_args *);
-    hst_status (*step_apply)(hst_device *, const step_args *);
+    /* Optional. Between begin and end, calls are recorded and not run. */
+    hst_status (*capture_begin)(hst_device *);
+    hst_status (*capture_end)(hst_device *, void **graph);
+    hst_status (*replay)(hst_device *, void *graph);
+    hst_status (*release_graph)(hst_device *, void *graph);
+
+    /* Optional limits on the kernels. What they refuse runs as its op's plain definition. */
+    bool (*takes_layer_norm)(int64_t width);
+    bool (*takes_attention)(const attention_args *);
+
+    KERNELS(KERNEL_FIELD)
 } backend;
 
 struct hst_device {
     const backend *kernels;
+    void *state; /* the backend's own */
     thread_team threads;
-    heap host, memory; /* `memory` is the device's own */
-    pool buffers;
+    heap host, memory;      /* `memory` is the device's own */
+    pool general, *buffers; /* the first of a list, and the one in use */
+    bool is_deterministic;
+    bool is_rehearsing; /* what runs now is about to be captured, so tuning it is worth the time */
 };
 
 /* A buffer in the device's memory, or NULL with the error set. Return it with hst_pool_give. */
 static inline block *device_take(hst_device *device, size_t bytes) {
-    return hst_pool_take(&device->buffers, bytes);
+    return hst_pool_take(device->buffers, bytes);
 }
+
+static inline hst_status index_error(int32_t index, int64_t limit) {
+    return hst_fail(HST_INVALID, "an index or label of %d is outside [0, %lld)", index,
+                    (long long)limit);
+}
+
+/* A pool for one captured step alone, or NULL with the error set. */
+pool *hst_reserve_pool(hst_device *device);
 
 /* A map over `count` contiguous elements. */
 hst_status hst_map_flat(hst_device *device, map_op op, int64_t count, buffer out, buffer in);

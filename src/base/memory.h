@@ -5,6 +5,8 @@
 
 #include <halfstep/device.h>
 
+HST_BEGIN_DECLS
+
 /* Where memory comes from, and how much of it is out. */
 typedef struct {
     hst_allocator allocator;
@@ -41,13 +43,17 @@ typedef struct block {
 struct pool {
     heap *source, *host;
     block *idle[SIZE_CLASSES];
+    pool *next;       /* among a device's */
+    bool is_reserved; /* for a captured step, whose buffers nothing else may use */
 };
 
-/* Uninitialised memory, or NULL with the error set. Giving NULL back does nothing. */
-block *hst_pool_take(pool *from, size_t bytes);
-void hst_pool_give(block *taken);
+/* Uninitialised memory, or NULL with the error set. Giving NULL back does nothing. These two are
+ * exported for plug-ins, and are no part of the public interface. */
+HST_API block *hst_pool_take(pool *from, size_t bytes);
+HST_API void hst_pool_give(block *taken);
 
 /* Returns the idle blocks to the system. */
 void hst_pool_trim(pool *trimmed);
 
+HST_END_DECLS
 #endif

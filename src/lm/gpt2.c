@@ -68,10 +68,10 @@ hst_tensor *hst_gpt2_loss(const hst_gpt2 *model, hst_tensor *tokens, hst_tensor 
     return hst_scope_end(model->context, loss);
 }
 
-hst_tensor *hst_gpt2_next_logits(const hst_gpt2 *model, hst_tensor *tokens) {
+hst_tensor *hst_gpt2_logits(const hst_gpt2 *model, hst_tensor *tokens, int64_t position) {
     hst_scope_begin(model->context);
-    hst_tensor *last = hst_slice(features(model, tokens), 1, hst_shape_of(tokens).dims[1] - 1, 1);
-    return hst_scope_end(model->context, hst_linear(last, model->token_embedding, NULL));
+    hst_tensor *chosen = hst_slice(features(model, tokens), 1, position, 1);
+    return hst_scope_end(model->context, hst_linear(chosen, model->token_embedding, NULL));
 }
 
 /* ---- Its parameters */

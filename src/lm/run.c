@@ -37,6 +37,7 @@ hst_lm_options hst_lm_defaults(void) {
 
 static hst_trainer_options recipe(const hst_lm_options *o) {
     hst_trainer_options t = hst_trainer_defaults(o->precision);
+    t.capture = true;
     t.policy.max_grad_norm = 1;
     t.optimizer.learning_rate = o->learning_rate;
     t.optimizer.beta2 = 0.99;
@@ -200,11 +201,15 @@ hst_status hst_lm_run_evaluate(hst_lm_run *run, double *loss) {
     return HST_OK;
 }
 
+/* A short prompt keeps whatever follows it in `staged`, which cannot change its logits: a GPU plans
+ * its attention anew for each length. */
 static hst_status next_byte_chances(const hst_lm_run *run, int64_t length, float *chances) {
     const float temperature = 0.8F;
     begin_inference(run);
-    hst_tensor *tokens = hst_from(run->context, HST_I32, HST_SHAPE(1, length), run->staged);
-    hst_tensor *logits = hst_slice(hst_gpt2_next_logits(run->model, tokens), -1, 0, BYTE_TOKENS);
+    hst_tensor *tokens =
+        hst_from(run->context, HST_I32, HST_SHAPE(1, run->options.length), run->staged);
+    hst_tensor *logits =
+        hst_slice(hst_gpt2_logits(run->model, tokens, length - 1), -1, 0, BYTE_TOKENS);
     hst_tensor *softmax = hst_softmax(hst_affine(logits, 1 / temperature, 0), -1);
     hst_status status = hst_read(softmax, HST_FP32, chances, BYTE_TOKENS);
     hst_scope_end(run->context, NULL);

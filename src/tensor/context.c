@@ -37,9 +37,17 @@ static slot *slot_of(hst_tensor *handle) {
     return (slot *)((uintptr_t)handle & ((1UL << ADDRESS_BITS) - 1)); // NOLINT(*-int-to-ptr)
 }
 
-static bool is_live(hst_tensor *handle) {
+bool hst_is_live(hst_tensor *handle) {
     slot *s = slot_of(handle);
     return s && s->value.storage && hst_handle(&s->value) == handle;
+}
+
+static void watch(hst_context *context, hst_tensor *handle) {
+    outside_handles *list = context->watching;
+    if (hst_heap_grow(&context->device->host, &list->handles, list->count, sizeof(hst_tensor *)))
+        list->handles[list->count++] = handle;
+    else
+        hst_keep_error(context, HST_OUT_OF_MEMORY);
 }
 
 tensor *hst_open(hst_tensor *handle, const char *user) {
@@ -49,7 +57,10 @@ tensor *hst_open(hst_tensor *handle, const char *user) {
     }
     slot *s = slot_of(handle);
     hst_context *context = s->value.context;
-    if (is_live(handle)) return &s->value;
+    if (hst_is_live(handle)) {
+        if (context->watching && s->depth <= context->watching->depth) watch(context, handle);
+        return &s->value;
+    }
     return hst_poison(context, HST_INVALID, "%s: the tensor %s", user,
                       s == &context->poison ? "is the result of an op that failed"
                                             : "has been released, perhaps with its scope");
@@ -84,7 +95,7 @@ static void release_slot(hst_context *context, slot *s) {
 }
 
 void hst_release(hst_tensor *x) {
-    if (is_live(x)) release_slot(slot_of(x)->value.context, slot_of(x));
+    if (hst_is_live(x)) release_slot(slot_of(x)->value.context, slot_of(x));
 }
 
 scope hst_enter(hst_context *context) {

@@ -53,6 +53,13 @@ typedef struct {
     int depth, open_scopes;
 } scope;
 
+/* While a step is captured: the handles that it uses from outside its own scope. */
+typedef struct {
+    int depth;
+    int64_t count;
+    hst_tensor **handles;
+} outside_handles;
+
 struct hst_context {
     hst_device *device;
     pool records; /* storages and nodes, on the host */
@@ -64,7 +71,8 @@ struct hst_context {
     node *latest; /* the end of the tape */
     tensor one;
     random_stream random;
-    hst_status error; /* pending */
+    outside_handles *watching; /* optional */
+    hst_status error;          /* pending */
     char message[MESSAGE_BYTES];
     int open_scopes; /* those of hst_scope_begin */
     scope scopes[HST_MAX_SCOPE_DEPTH];
@@ -90,6 +98,7 @@ hst_status hst_take_error(hst_context *context);
 /* The tensor behind a handle: the poison if it cannot be used, and NULL only for NULL. */
 tensor *hst_open(hst_tensor *handle, const char *user);
 hst_tensor *hst_handle(const tensor *in_slot);
+bool hst_is_live(hst_tensor *handle);
 
 /* A tensor in the current scope with the same storage and node as `value`. */
 tensor *hst_adopt(const tensor *value);

@@ -1,5 +1,6 @@
 /* The training step on tensors: it joins the tape to the optimizer's raw buffers. */
 #include "amp/amp.h"
+#include "tensor/replay.h"
 #include "tensor/tape.h"
 
 #include <halfstep/trainer.h>
@@ -12,6 +13,10 @@ struct hst_trainer {
     int64_t count;
     tensor *parameters;
     bool backward_failed;
+    bool captures;
+    step_graph graph;
+    hst_loss_fn loss_fn; /* of the latest hst_train_step, with its argument */
+    void *loss_user;
 };
 
 hst_trainer_options hst_trainer_defaults(hst_dtype forward) {
@@ -29,6 +34,8 @@ hst_trainer *hst_trainer_new(hst_context *context, const hst_trainer_options *op
     const hst_trainer_options o = options ? *options : hst_trainer_defaults(HST_FP32);
     trainer->context = context;
     trainer->forward = o.policy.forward;
+    /* A reduction is a call to the host in the middle of the step. */
+    trainer->captures = o.capture && context->device->kernels->replay && !o.optimizer.reduce;
     trainer->optimizer = hst_optimizer_new(context->device, &o.policy, &o.optimizer);
     if (trainer->optimizer) {
         step_state *state = hst_optimizer_state(trainer->optimizer);
@@ -47,6 +54,7 @@ static void mark_written(storage *weights) {
 
 void hst_trainer_free(hst_trainer *trainer) {
     if (!trainer) return;
+    hst_graph_free(&trainer->graph, trainer->context);
     for (int64_t i = 0; i < trainer->count; i++) {
         storage *weights = trainer->parameters[i].storage;
         hst_storage_release(weights->working);
@@ -84,10 +92,9 @@ hst_status hst_trainer_add(hst_trainer *trainer, hst_tensor *parameter, hst_deca
     if (!hst_heap_grow(&context->device->host, &trainer->parameters, trainer->count, sizeof *t))
         return HST_OUT_OF_MEMORY;
 
-    /* Only matrices meet products, and so only they need a 16-bit copy. */
     const int64_t count = hst_element_count(t->shape);
     storage *working = NULL;
-    if (trainer->forward != HST_FP32 && t->dtype == HST_FP32 && t->shape.rank >= 2)
+    if (trainer->forward != HST_FP32 && t->dtype == HST_FP32)
         working = hst_storage_new(context, count * element_bytes(trainer->forward));
     HST_TRY(hst_take_error(context));
     const hst_buffers buffers = {
@@ -105,6 +112,7 @@ hst_status hst_trainer_add(hst_trainer *trainer, hst_tensor *parameter, hst_deca
     t->storage->working = working;
     t->storage->working_dtype = trainer->forward;
     t->storage->is_trained = true;
+    hst_graph_free(&trainer->graph, context);
     hst_assign(&trainer->parameters[trainer->count++], t);
     return HST_OK;
 }
@@ -138,35 +146,56 @@ static hst_status apply_gradients(hst_trainer *trainer) {
     return hst_step(trainer->optimizer, NULL);
 }
 
-static void finish_step(hst_trainer *trainer) {
+static hst_status finish_step(hst_trainer *trainer, hst_status status, hst_step_report *report) {
     for (int64_t i = 0; i < trainer->count; i++) {
         mark_written(trainer->parameters[i].storage);
         hst_drop_gradient(trainer->parameters[i].node);
     }
     mark_written(trainer->scale.storage);
     trainer->backward_failed = false;
-}
-
-hst_status hst_trainer_update(hst_trainer *trainer, hst_step_report *report) {
-    hst_status status = apply_gradients(trainer);
-    finish_step(trainer);
     return status == HST_OK && report ? hst_trainer_report(trainer, report) : status;
 }
 
-hst_status hst_train_step(hst_trainer *trainer, hst_loss_fn loss, void *user,
-                          hst_step_report *report) {
+hst_status hst_trainer_update(hst_trainer *trainer, hst_step_report *report) {
+    return finish_step(trainer, apply_gradients(trainer), report);
+}
+
+static hst_status run_step(void *argument) {
+    hst_trainer *trainer = argument;
     hst_context *context = trainer->context;
     scope step = hst_enter(context), forward = hst_enter(context);
     context->modes.autocast = trainer->forward;
     context->modes.loss_scale = &trainer->scale;
     /* With the forward pass's scope closed, the tape alone holds the activations, and can free each
      * as the backward pass is done with it. */
-    tensor *value = hst_leave(context, forward, hst_open(loss(user), "the loss"));
-    hst_status status = hst_trainer_backward(trainer, hst_handle(value));
+    tensor *loss =
+        hst_leave(context, forward, hst_open(trainer->loss_fn(trainer->loss_user), "the loss"));
+    hst_status status = hst_trainer_backward(trainer, hst_handle(loss));
     hst_leave(context, step, NULL);
-    if (status == HST_OK) return hst_trainer_update(trainer, report);
-    finish_step(trainer);
-    return status;
+    return status == HST_OK ? apply_gradients(trainer) : status;
+}
+
+/* A graph starts from no gradients and no error, as it did when it was captured. */
+static bool starts_clean(const hst_trainer *trainer) {
+    bool is_clean = !trainer->context->error && !trainer->backward_failed;
+    for (int64_t i = 0; i < trainer->count; i++)
+        is_clean &= !trainer->parameters[i].node->gradient.storage;
+    return is_clean;
+}
+
+hst_status hst_train_step(hst_trainer *trainer, hst_loss_fn loss, void *user,
+                          hst_step_report *report) {
+    if (loss != trainer->loss_fn || user != trainer->loss_user)
+        hst_graph_free(&trainer->graph, trainer->context);
+    trainer->loss_fn = loss;
+    trainer->loss_user = user;
+    if (!trainer->captures || !starts_clean(trainer))
+        return finish_step(trainer, run_step(trainer), report);
+
+    hst_optimizer_forget_table(trainer->optimizer);
+    const hst_status status = hst_graph_run(&trainer->graph, trainer->context, run_step, trainer);
+    hst_optimizer_forget_table(trainer->optimizer);
+    return finish_step(trainer, status, report);
 }
 
 hst_status hst_trainer_report(hst_trainer *trainer, hst_step_report *report) {

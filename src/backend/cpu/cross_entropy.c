@@ -30,7 +30,7 @@ static void score_task(const void *argument, int64_t task, int worker) {
 }
 
 hst_status ISA(cross_entropy)(hst_device *device, const cross_entropy_args *a) {
-    HST_TRY(ISA(check_indices)("label", a->labels, a->rows, a->classes));
+    HST_TRY(ISA(check_indices)(a->labels, a->rows, a->classes));
     hst_parallel_for(&device->threads, ceil_div(a->rows, rows_per_task(a->classes)), score_task, a);
     return HST_OK;
 }

@@ -1,18 +1,9 @@
 #include "backend/cpu/loops.h"
 
-#include <inttypes.h>
-
-hst_status ISA(check_indices)(const char *what, const int32_t *indices, int64_t count,
-                              int64_t limit) {
+hst_status ISA(check_indices)(const int32_t *indices, int64_t count, int64_t limit) {
     for (int64_t i = 0; i < count; i++)
-        if (indices[i] < 0 || indices[i] >= limit)
-            return hst_fail(HST_INVALID, "%s %d is outside [0, %" PRId64 ")", what, indices[i],
-                            limit);
+        if (indices[i] < 0 || indices[i] >= limit) return index_error(indices[i], limit);
     return HST_OK;
-}
-
-static int64_t table_offset(const gather_args *a, int64_t row) {
-    return (row * a->step + a->indices[row]) * a->width;
 }
 
 static void gather_task(const void *argument, int64_t task, int worker) {
@@ -27,7 +18,7 @@ static void gather_task(const void *argument, int64_t task, int worker) {
 }
 
 hst_status ISA(gather)(hst_device *device, const gather_args *a) {
-    HST_TRY(ISA(check_indices)("index", a->indices, a->count, a->limit));
+    HST_TRY(ISA(check_indices)(a->indices, a->count, a->limit));
     hst_parallel_for(&device->threads, ceil_div(a->count, rows_per_task(a->width)), gather_task, a);
     return HST_OK;
 }
@@ -49,7 +40,7 @@ static void scatter_task(const void *argument, int64_t task, int worker) {
 }
 
 hst_status ISA(scatter)(hst_device *device, const gather_args *a) {
-    HST_TRY(ISA(check_indices)("index", a->indices, a->count, a->limit));
+    HST_TRY(ISA(check_indices)(a->indices, a->count, a->limit));
     hst_parallel_for(&device->threads, ceil_div(a->width, SCATTER_COLUMNS), scatter_task, a);
     return HST_OK;
 }

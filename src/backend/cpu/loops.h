@@ -17,8 +17,6 @@
 #define ISA_EXPAND(isa, name) ISA_JOIN(isa, name)
 #define ISA(name) ISA_EXPAND(ISA_NAME, name)
 
-#define UNROLL _Pragma("GCC unroll 16")
-
 /* Steps i through [0, count) a lane at a time, with n the elements that are left. */
 #define FOR_LANES(i, n, count) for (int64_t i = 0, n; ((n) = (count) - (i)) > 0; (i) += LANES)
 
@@ -28,6 +26,12 @@
     ((dtype) == HST_BF16   ? function(HST_BF16, __VA_ARGS__)                                       \
      : (dtype) == HST_FP16 ? function(HST_FP16, __VA_ARGS__)                                       \
                            : function(HST_FP32, __VA_ARGS__))
+
+LANE_FN void prefetch_run(buffer from, int64_t index, int64_t count) {
+    const char *start = element_at(from.data, from.dtype, index);
+    for (int64_t i = 0; i < count * element_bytes(from.dtype); i += CACHE_LINE)
+        __builtin_prefetch(start + i);
+}
 
 /* Enough elements to be worth a task. */
 enum { TASK_ELEMENTS = 8192 };
@@ -52,22 +56,10 @@ LANE_FN int64_t rows_per_part(int64_t rows, int64_t width) {
 void ISA(sum_parts)(hst_device *device, const float *parts, int64_t count, int64_t stride,
                     int64_t width, gradient_sink sink);
 
-hst_status ISA(check_indices)(const char *what, const int32_t *indices, int64_t count,
-                              int64_t limit);
+hst_status ISA(check_indices)(const int32_t *indices, int64_t count, int64_t limit);
 
-hst_status ISA(map)(hst_device *device, const map_args *a);
-hst_status ISA(reduce)(hst_device *device, const reduce_args *a);
-hst_status ISA(gemm)(hst_device *device, const gemm_args *a);
-hst_status ISA(epilogue_backward)(hst_device *device, const epilogue_backward_args *a);
-hst_status ISA(layer_norm)(hst_device *device, const layer_norm_args *a);
-hst_status ISA(layer_norm_backward)(hst_device *device, const layer_norm_backward_args *a);
-hst_status ISA(attention)(hst_device *device, const attention_args *a);
-hst_status ISA(attention_backward)(hst_device *device, const attention_backward_args *a);
-hst_status ISA(cross_entropy)(hst_device *device, const cross_entropy_args *a);
-hst_status ISA(gather)(hst_device *device, const gather_args *a);
-hst_status ISA(scatter)(hst_device *device, const gather_args *a);
-hst_status ISA(step_scan)(hst_device *device, const step_args *a);
-hst_status ISA(step_decide)(hst_device *device, const step_args *a);
-hst_status ISA(step_apply)(hst_device *device, const step_args *a);
+#define DECLARE_KERNEL(name, arguments)                                                            \
+    hst_status ISA(name)(hst_device * device, const arguments *a);
+KERNELS(DECLARE_KERNEL)
 
 #endif

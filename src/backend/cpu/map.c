@@ -11,13 +11,7 @@ LANE_FN void map_span(map_op op, int inputs, const map_args *a, span elements) {
         const map_row row = map_row_at(a, inputs, index);
         const int64_t origin = index * width, first = max64(elements.first - origin, 0);
         const int64_t count = min64(elements.end - origin, width) - first;
-        FOR_LANES (i, n, count) {
-            lane x[MAP_INPUTS] = {0};
-            UNROLL
-            for (int j = 0; j < inputs; j++) x[j] = strided_load(row.in[j], first + i, n);
-            lane y = map_formula(op, x, constants, key, origin + first + i);
-            strided_store(row.out, first + i, n, y);
-        }
+        FOR_LANES (i, n, count) map_lane(op, inputs, row, constants, key, origin, first + i, n);
     }
 }
 

@@ -84,4 +84,13 @@ LANE_FN void strided_store(strided_row row, int64_t column, int64_t n, lane x) {
         if (i < n) lane_store(row.start, (column + i) * row.stride, 1, lane_of(x[i]));
 }
 
+/* One lane of one row, which starts at `origin` in row-major order. */
+LANE_FN void map_lane(map_op op, int inputs, map_row row, const float *constants, uint64_t key,
+                      int64_t origin, int64_t column, int64_t n) {
+    lane x[MAP_INPUTS] = {lane_of(0), lane_of(0), lane_of(0)};
+    UNROLL
+    for (int i = 0; i < inputs; i++) x[i] = strided_load(row.in[i], column, n);
+    strided_store(row.out, column, n, map_formula(op, x, constants, key, origin + column));
+}
+
 #endif

@@ -47,7 +47,8 @@ static hst_tensor *forward(op *call) {
     if (!(call->settings.constants[0] >= 0))
         return hst_refuse(call, "epsilon is %g, but must be 0 or more",
                           call->settings.constants[0]);
-    return is_fused(call) ? fused(call) : plain(call);
+    bool (*takes)(int64_t) = call->context->device->kernels->takes_layer_norm;
+    return is_fused(call) && (!takes || takes(last_dim(x))) ? fused(call) : plain(call);
 }
 
 static hst_tensor *forward_to(op *call) {

@@ -32,13 +32,9 @@ static hst_tensor *plain(const op *call, hst_shape shape) {
     return call->in[RESIDUAL] ? hst_add(input(call, RESIDUAL), y) : y;
 }
 
-static buffer optional_values(const tensor *x) {
-    return buffer_in(x ? hst_values(x, x->dtype) : NULL);
-}
-
 static hst_tensor *fused(const op *call, hst_shape shape) {
     hst_context *context = call->context;
-    const tensor *residual = call->in[RESIDUAL];
+    const tensor *bias = call->in[BIAS], *residual = call->in[RESIDUAL];
     const tensor *x = hst_operand(call->in[X], call->dtype);
     const tensor *weight = hst_operand(call->in[WEIGHT], call->dtype);
     const bool records =
@@ -56,8 +52,9 @@ static hst_tensor *fused(const op *call, hst_shape shape) {
         .a = matrix_of(x),
         .b = transposed(matrix_of(weight)),
         .c = matrix_of(y),
-        .finish = {optional_values(call->in[BIAS]), buffer_in(preactivation),
-                   call->settings.activation, call->settings.dropout, optional_values(residual)},
+        .finish = {buffer_in(bias ? hst_operand(bias, y->dtype) : NULL), buffer_in(preactivation),
+                   call->settings.activation, call->settings.dropout,
+                   buffer_in(residual ? hst_values(residual, residual->dtype) : NULL)},
     };
     RUN(context, gemm, &product);
     return hst_record(call, y, (const tensor *[]){x, weight, preactivation});

@@ -79,7 +79,6 @@ static const tensor *gradient_for(const op *call, int index) {
 }
 
 static hst_tensor *fused_head(const op *call) {
-    enum { ALIGNMENT = 64 };
     hst_context *context = call->context;
     const int64_t rows = hst_element_count(call->in[LABELS]->shape);
     const tensor *scale = hst_adopt(context->modes.loss_scale);
@@ -97,10 +96,10 @@ static hst_tensor *fused_head(const op *call) {
 
     /* Logits that feed no product can stay in fp32. */
     const hst_dtype dtype = h.factor ? call->dtype : HST_FP32;
-    const int64_t stride = round_up(call->in[WEIGHT]->shape.dims[0], ALIGNMENT);
+    const int64_t stride = round_up(call->in[WEIGHT]->shape.dims[0], LOGIT_ALIGNMENT);
     const int64_t chunks =
         ceil_div(rows * stride * element_bytes(dtype), context->device->kernels->logit_bytes);
-    const int64_t chunk = min64(round_up(ceil_div(rows, chunks), ALIGNMENT), rows);
+    const int64_t chunk = min64(round_up(ceil_div(rows, chunks), LOGIT_ALIGNMENT), rows);
     h.logits = hst_empty(context, dtype, HST_SHAPE(chunk, stride));
     for (int64_t first = 0; first < rows && !context->error; first += chunk)
         run_chunk(&h, first, min64(chunk, rows - first));

@@ -35,13 +35,6 @@ static operand operand_at(const matrix *x, int64_t batch, bool is_left, span lin
                      k.end - k.first, stride, k_stride};
 }
 
-LANE_FN void prefetch_row(buffer from, int64_t index, int64_t count) {
-    if (!from.data) return;
-    const char *start = element_at(from.data, from.dtype, index);
-    for (int64_t i = 0; i < count * element_bytes(from.dtype); i += CACHE_LINE)
-        __builtin_prefetch(start + i);
-}
-
 /* Walks through an operand that is to be packed later, so that its cache misses are spread over the
  * multiplications before it and not met all at once. */
 typedef struct {
@@ -99,9 +92,11 @@ static void multiply_strip(const gemm_job *job, const product *strip, bool is_la
             if (!job->is_direct && !job->partial_size) tile.c = (word_rows){(float *)spill, PANEL};
             for (int64_t i = 0; i < tile.rows && (is_last || job->is_direct); i++) {
                 const int64_t line = at + i * g->c.row_stride;
-                prefetch_row(buffer_of(g->c.data, g->c.dtype), line, tile.columns);
-                prefetch_row(g->finish.preactivation, line, tile.columns);
-                if (!job->is_direct) prefetch_row(g->finish.residual, line, tile.columns);
+                prefetch_run(buffer_of(g->c.data, g->c.dtype), line, tile.columns);
+                if (g->finish.preactivation.data)
+                    prefetch_run(g->finish.preactivation, line, tile.columns);
+                if (!job->is_direct && g->finish.residual.data)
+                    prefetch_run(g->finish.residual, line, tile.columns);
             }
             fetch_some(&ahead[0]);
             fetch_some(&ahead[1]);
@@ -157,7 +152,7 @@ static void run_step(const gemm_job *job, const gemm_step *s, const gemm_step *n
             ahead[0] = look_ahead(rows_left > STRIP_ROWS ? strip_at(g, s, row + STRIP_ROWS)
                                                          : strip_at(g, next, next->rows.first),
                                   ceil_div(a.count, TILE_ROWS) * across);
-        if (next && rows_left <= 3 * STRIP_ROWS && !ahead[1].run)
+        if (next && rows_left <= 3L * STRIP_ROWS && !ahead[1].run)
             ahead[1] = look_ahead(operand_at(&g->b, next->batch, false, next->columns, next->k),
                                   ceil_div(rows_left, TILE_ROWS) * across);
 

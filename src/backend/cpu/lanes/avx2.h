@@ -43,18 +43,18 @@ LANE_FN halves narrow_bf16(lane x) {
 
 LANE_FN void lane_transpose(lane rows[LANES]) {
     lane pairs[LANES], quads[LANES];
-#pragma GCC unroll 4
+    UNROLL
     for (int i = 0; i < LANES; i += 2) {
         pairs[i] = _mm256_unpacklo_ps(rows[i], rows[i + 1]);
         pairs[i + 1] = _mm256_unpackhi_ps(rows[i], rows[i + 1]);
     }
-#pragma GCC unroll 4
+    UNROLL
     for (int i = 0; i < LANES; i += 2) {
         int first = (i & 4) + (i >> 1 & 1);
         quads[i] = _mm256_shuffle_ps(pairs[first], pairs[first + 2], 0x44);
         quads[i + 1] = _mm256_shuffle_ps(pairs[first], pairs[first + 2], 0xEE);
     }
-#pragma GCC unroll 4
+    UNROLL
     for (int i = 0; i < LANES / 2; i++) {
         rows[i] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x20);
         rows[i + 4] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x31);

@@ -101,15 +101,15 @@ LANE_FN lane load_pairs(const uint16_t *from, int64_t n) {
 /* Four perfect shuffles of the rows make a transpose. */
 LANE_FN void lane_transpose(lane rows[LANES]) {
     const ulane low = (lane_positions() >> 1U) + ((lane_positions() & 1U) << 4U), high = low + 8U;
-#pragma GCC unroll 4
+    UNROLL
     for (int round = 0; round < 4; round++) {
         lane next[LANES];
-#pragma GCC unroll 8
+        UNROLL
         for (int64_t i = 0; i < LANES / 2; i++) {
             next[2 * i] = _mm512_permutex2var_ps(rows[i], (__m512i)low, rows[i + LANES / 2]);
             next[2 * i + 1] = _mm512_permutex2var_ps(rows[i], (__m512i)high, rows[i + LANES / 2]);
         }
-#pragma GCC unroll 16
+        UNROLL
         for (int i = 0; i < LANES; i++) rows[i] = next[i];
     }
 }

@@ -6,6 +6,7 @@
 #include "base/base.h"
 
 #define LANE_FN SCALAR_FN
+#define UNROLL _Pragma("GCC unroll 16")
 
 typedef float lane __attribute__((vector_size(4 * LANES)));
 typedef uint32_t ulane __attribute__((vector_size(4 * LANES)));
