@@ -13,7 +13,7 @@ CUDA_FILES = $(wildcard $(addprefix src/backend/cuda/*.,cu cuh cpp))
 build = cmake -S . -B $(1) --log-level=WARNING $(CMAKE_FLAGS) $(2) >/dev/null && \
         cmake --build $(1) -j $(JOBS)
 
-.PHONY: all cuda demo test test-gpu lint format bench bench-gpu python clean
+.PHONY: all cuda demo test test-arm test-casts test-gpu lint format bench bench-gpu python clean
 
 all:
 	@scripts/install-packages build
@@ -48,6 +48,18 @@ test: python
 	cd build/sanitized && ctest --output-on-failure -j $(JOBS)
 	$(PYTHON) -m pytest -q
 
+# The NEON path, cross-compiled and run under qemu-user.
+test-arm:
+	@scripts/install-packages arm
+	@$(call build,build/arm,-DHALFSTEP_TESTS=ON -DCMAKE_TOOLCHAIN_FILE=cmake/aarch64.cmake)
+	cd build/arm && ctest --output-on-failure -j $(JOBS) -E portable
+
+# All 2^32 fp32 values to each narrow format, and arrays of over 2^31 elements, which take 9 GB.
+test-casts: python
+	@$(call build,build,-DHALFSTEP_TESTS=ON)
+	for isa in avx512bf16 avx512 avx2 neon portable; do \
+	    echo $$isa; build/tests/kernels_casts all $$isa || [ $$? = 77 ] || exit 1; done
+
 # Without nvcc or without a GPU, these tests are reported as skipped.
 test-gpu: python $(if $(shell command -v nvcc),cuda)
 	@$(call build,build,-DHALFSTEP_TESTS=ON)
@@ -67,9 +79,11 @@ format: python
 	$(PYTHON) -m ruff format
 
 bench: all python
-	@cmake --build build --target limits >/dev/null
+	@cmake --build build --target limits calls >/dev/null
 	$(PYTHON) bench/training.py $(BENCH_FLAGS)
 	$(PYTHON) bench/step.py
+	$(PYTHON) bench/arrays.py
+	$(PYTHON) bench/gemm.py
 
 bench-gpu: cuda python
 	$(PYTHON) bench/training.py --device cuda $(BENCH_FLAGS)

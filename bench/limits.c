@@ -4,6 +4,8 @@
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
 
 enum { ROUNDS = 5000000, TRIES = 7 };
 
@@ -48,19 +50,32 @@ static double peak(int (*chains)(void)) {
 }
 #endif
 
-/* Reads and writes back an array far larger than any cache. */
-static double bandwidth(void) {
-    const int64_t count = 1 << 28;
-    float *values = calloc(count, sizeof *values);
+typedef enum { READ, COPY, UPDATE } access;
+
+/* One of libc's routines or a plain loop, whichever is the usual way to do that. */
+static void pass(access kind, char *to, char *from, size_t bytes) {
+    if (kind == READ && memchr(from, 0, bytes)) abort();
+    if (kind == COPY) memcpy(to, from, bytes);
+    for (size_t i = 0; kind == UPDATE && i < bytes; i++) to[i]++;
+}
+
+/* Bytes read plus bytes written, over arrays far larger than any cache. */
+static double bandwidth(access kind) {
+    const size_t bytes = 1 << 30, share = bytes / omp_get_max_threads();
+    char *from = aligned_alloc(1 << 21, 2 * bytes), *to = from + bytes;
+    if (!from) return 0;
+    madvise(from, 2 * bytes, MADV_HUGEPAGE);
+    memset(from, 1, 2 * bytes);
     double best = 0;
-    for (int try = 0; values && try < TRIES; try++) {
+    for (int try = 0; try < TRIES; try++) {
         double began = omp_get_wtime();
-#pragma omp parallel for simd
-        for (int64_t i = 0; i < count; i++) values[i] += 1;
-        double rate = 8.0 * (double)count / (omp_get_wtime() - began) / 1e9;
-        best = rate > best ? rate : best;
+#pragma omp parallel
+        pass(kind, to + share * omp_get_thread_num(), from + share * omp_get_thread_num(), share);
+        double rate = (kind == READ ? 1 : 2) * (double)bytes / (omp_get_wtime() - began) / 1e9;
+best = rate > best ? rate : best;
     }
-    free(values);
+    free(from);
+    
     return best;
 }
 
@@ -71,6 +86,6 @@ int main(void) {
         fp32 = peak(__builtin_cpu_supports("avx512f") ? fma_avx512 : fma_avx2);
     if (__builtin_cpu_supports("avx512bf16")) bf16 = peak(dot_bf16);
 #endif
-    printf("{\"fp32\": %.0f, \"bf16\": %.0f, \"bandwidth\": %.0f}\n", fp32, bf16, bandwidth());
+    printf("{\"fp32\": %.0f, \"bf16\": %.0f, \"read\": %.0f, \"copy\": %.0f, \"update\": %.0f}\n", fp32, bf16, bandwidth(READ), bandwidth(COPY), bandwidth(UPDATE));
     return 0;
 }

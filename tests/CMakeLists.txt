@@ -1,28 +1,26 @@
-find_library(CMOCKA cmocka REQUIRED)
-
 # Each program runs once per target, and is skipped where the machine cannot run that target.
-set(targets avx512bf16 avx512 avx2 portable cuda)
-file(GLOB programs CONFIGURE_DEPENDS test_*.c)
-foreach(source ${programs})
-  get_filename_component(name ${source} NAME_WE)
-  add_executable(${name} ${source})
-  target_link_libraries(${name} PRIVATE halfstep_lm ${CMOCKA} m)
-  foreach(target ${targets})
-    add_test(NAME ${name}.${target} COMMAND ${name} ${target})
-    set_tests_properties(${name}.${target} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 300
-                                                      ENVIRONMENT OMP_WAIT_POLICY=passive)
+function(add_programs folder prefix libraries targets)
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.c)
+  foreach(source ${sources})
+    get_filename_component(name ${source} NAME_WE)
+    add_executable(${prefix}${name} ${source})
+    target_link_libraries(${prefix}${name} PRIVATE ${libraries} m)
+    foreach(target ${targets})
+      add_test(NAME ${prefix}${name}.${target} COMMAND ${prefix}${name} ${target})
+      set_tests_properties(${prefix}${name}.${target} PROPERTIES
+                           SKIP_RETURN_CODE 77 TIMEOUT 300 ENVIRONMENT OMP_WAIT_POLICY=passive)
+    endforeach()
   endforeach()
-endforeach()
+endfunction()
 
-# The examples check their own results.
-file(GLOB examples CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/examples/*.c)
-foreach(source ${examples})
-  get_filename_component(name ${source} NAME_WE)
-  add_executable(example_${name} ${source})
-  target_link_libraries(example_${name} PRIVATE halfstep m)
-  add_test(NAME example.${name} COMMAND example_${name})
-  set_tests_properties(example.${name} PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)
-endforeach()
+add_programs(kernels kernels_ halfstep "${instruction_sets}")
+add_programs(../examples example_ halfstep default) # they check their own results
+if(CMAKE_CROSSCOMPILING)
+  return()
+endif()
+
+find_library(CMOCKA cmocka REQUIRED)
+add_programs(. "" "halfstep_lm;${CMOCKA}" "${instruction_sets};cuda")
 
 foreach(language "c;-std=c11" "c++;-std=c++11")
   list(GET language 0 name)

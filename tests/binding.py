@@ -1,6 +1,7 @@
 """The C libraries through cffi, with every declaration read from the public headers."""
 
 import os
+import re
 import subprocess
 import tempfile
 from pathlib import Path
@@ -17,7 +18,8 @@ def declarations():
         for header in ("stdbool.h", "stddef.h", "stdint.h"):  # cffi knows their types
             Path(empty, header).touch()
         command = ["cc", "-E", "-P", "-nostdinc", f"-I{empty}", "-D__attribute__(x)="]
-        return subprocess.check_output([*command, ROOT / "include/halfstep/lm.h"], text=True)
+        text = subprocess.check_output([*command, ROOT / "include/halfstep/lm.h"], text=True)
+    return re.sub(r"static inline.*?\n}", "", text, flags=re.DOTALL)
 
 
 ffi = cffi.FFI()
@@ -28,7 +30,13 @@ DTYPES = {
     torch.float32: c.HST_FP32,
     torch.float16: c.HST_FP16,
     torch.bfloat16: c.HST_BF16,
+    torch.float8_e4m3fn: c.HST_E4M3,
+    torch.float8_e5m2: c.HST_E5M2,
+    torch.float64: c.HST_FP64,
+    torch.uint8: c.HST_U8,
     torch.int32: c.HST_I32,
+    torch.uint32: c.HST_U32,
+    torch.int64: c.HST_I64,
 }
 TORCH_DTYPES = {code: dtype for dtype, code in DTYPES.items()}
 
@@ -58,6 +66,12 @@ def shape(*dims):
 
 def address(tensor):
     return ffi.cast("void *", tensor.data_ptr())
+
+
+def array(tensor, device=ffi.NULL):
+    matrix = torch.atleast_2d(tensor)
+    fields = [address(matrix), DTYPES[matrix.dtype], *matrix.shape, *matrix.stride(), device]
+    return ffi.new("hst_array *", fields)[0]
 
 
 def open_device(name, threads=0, deterministic=False):

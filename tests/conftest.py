@@ -4,7 +4,7 @@ import pytest
 import torch
 from binding import HalfstepError, c, made, open_device
 
-TARGETS = ["avx512bf16", "avx512", "avx2", "portable", "cuda"]
+TARGETS = ["avx512bf16", "avx512", "avx2", "neon", "portable", "cuda"]
 
 
 @pytest.fixture(params=TARGETS)

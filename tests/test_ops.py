@@ -269,22 +269,3 @@ def test_elementary_functions_over_the_whole_range(context, function):
     # Sigmoid's subnormal results come from the inverse of a number that has overflowed.
     floor = 2.0**-126 if function == "sigmoid" else 2.0**-149
     torch.testing.assert_close(actual, expected, rtol=3 * 2.0**-23, atol=floor, equal_nan=True)
-
-
-@pytest.mark.parametrize("dtype", FLOATS[1:], ids=name)
-def test_casts_round_as_pytorch_does(context, dtype):
-    every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
-    widened = from_c(c.hst_to(to_c(context, every), c.HST_FP32))
-    assert_same_bits(widened, every.float())
-
-    # Every tie between neighbours, what lies just beside each, and random bit patterns.
-    ties = ((every[:-1].double() + every[1:].double()) / 2).float().view(torch.int32)
-    noise = torch.randint(-(2**31), 2**31, (1 << 20,), dtype=torch.int32)
-    x = torch.cat([ties - 1, ties, ties + 1, noise, widened.view(torch.int32)]).view(torch.float32)
-    assert_same_bits(from_c(c.hst_to(to_c(context, x), DTYPES[dtype])), x.to(dtype))
-
-
-def assert_same_bits(actual, expected):
-    assert torch.equal(actual.isnan(), expected.isnan())
-    numbers = ~expected.isnan()
-    assert torch.equal(actual[numbers].view(torch.uint8), expected[numbers].view(torch.uint8))

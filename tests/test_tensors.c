@@ -64,7 +64,7 @@ TEST(bad_arguments_are_named) {
     float values[6];
     FAILS(hst_check(hst_add(x, ones(3, 2))), "add: shapes [2, 3] and [3, 2] do not broadcast");
     FAILS(hst_check(hst_add(x, NULL)), "add: argument 2 is NULL");
-    FAILS(hst_check(hst_exp(labels)), "i32, not a float type");
+    FAILS(hst_check(hst_exp(labels)), "i32, not fp32, bf16 or fp16");
     FAILS(hst_check(hst_matmul(x, x)), "left [2, 3] and right [2, 3]");
     FAILS(hst_check(hst_reshape(x, HST_SHAPE(4, -1))), "does not fit shape [4, -1]");
     FAILS(hst_check(hst_slice(x, 1, 2, 2)), "no 2 elements from 2 on");

@@ -55,7 +55,7 @@ HST_API hst_device_options hst_device_defaults(void);
 
 /* NULL options are the defaults. A device that this build or machine lacks is an error. On a CPU
  * the best instruction set is used, unless HALFSTEP_ISA in the environment names another:
- * avx512bf16, avx512, avx2 or portable. */
+ * avx512bf16, avx512, avx2, neon or portable. */
 HST_API hst_device *hst_device_new(const hst_device_options *options);
 
 /* Free the device last, after all that was made on it. */

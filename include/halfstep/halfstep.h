@@ -3,13 +3,17 @@
 #ifndef HALFSTEP_H
 #define HALFSTEP_H
 
+#include "array.h"
+#include "cast.h"
 #include "device.h"
 #include "dtype.h"
+#include "gemm.h"
 #include "ops.h"
 #include "optimizer.h"
 #include "policy.h"
 #include "status.h"
 #include "tensor.h"
 #include "trainer.h"
+#include "vector.h"
 
 #endif

@@ -74,8 +74,8 @@ hst_status hst_optimizer_set_gradients(hst_optimizer *optimizer, int64_t paramet
     if (parameter < 0 || parameter >= set->count)
         return hst_fail(HST_INVALID, "there is no parameter %" PRId64 " among %" PRId64, parameter,
                         set->count);
-    if (gradients && !hst_dtype_is_float(dtype))
-        return hst_fail(HST_INVALID, "the gradients of \"%s\" are %s, not of a float type",
+    if (gradients && !is_computable(dtype))
+        return hst_fail(HST_INVALID, "the gradients of \"%s\" are %s, not fp32, bf16 or fp16",
                         set->records[parameter].name, hst_dtype_name(dtype));
     buffer *bound = &set->table[parameter].gradient;
     set->table_changed |= bound->data != gradients || bound->dtype != dtype;

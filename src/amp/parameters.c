@@ -38,9 +38,9 @@ static hst_status check_buffers(const char *name, const hst_buffers *b) {
     const char *problem = NULL;
     if (b->count <= 0 || b->count > (int64_t)1 << 40) problem = "a count outside [1, 2^40]";
     if (!b->weights) problem = "no weights";
-    if (!hst_dtype_is_float(b->weight_dtype)) problem = "weights that are not of a float type";
-    if (b->gradients && !hst_dtype_is_float(b->gradient_dtype))
-        problem = "gradients that are not of a float type";
+    if (!is_computable(b->weight_dtype)) problem = "weights that are not fp32, bf16 or fp16";
+    if (b->gradients && !is_computable(b->gradient_dtype))
+        problem = "gradients that are not fp32, bf16 or fp16";
     if (b->working && (b->weight_dtype != HST_FP32 || hst_dtype_size(b->working_dtype) != 2))
         problem = "a working copy, which needs fp32 weights and a 16-bit dtype";
     return problem ? hst_fail(HST_INVALID, "parameter \"%s\" has %s", name, problem) : HST_OK;

@@ -25,7 +25,7 @@ hst_status hst_require(bool holds, const char *setting, double value, const char
 
 hst_status hst_policy_check(const hst_policy *policy) {
     const hst_scaler_options *s = &policy->scaler;
-    if (!hst_dtype_is_float(policy->forward))
+    if (!is_computable(policy->forward))
         return hst_fail(HST_INVALID, "the precision is %s, but must be fp32, bf16 or fp16",
                         hst_dtype_name(policy->forward));
     HST_TRY(hst_require(policy->max_grad_norm >= 0, "max_grad_norm", policy->max_grad_norm,

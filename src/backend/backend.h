@@ -1,7 +1,7 @@
 /* The kernel table: all that a backend provides, with each kernel's contract.
  *
- * Every pointer in a kernel's arguments is to the device's memory, at any alignment that its dtype
- * allows. Kernels compute in fp32 and round once, on the store. They may run after the call has
+ * Every pointer in a kernel's arguments is to the device's memory, aligned to its dtype on a
+ * GPU. Kernels compute in fp32 and round once, on the store. They may run after the call has
  * returned, but always in the order of the calls. Callers have checked shapes and dtypes, and
  * never pass an empty problem. */
 #ifndef HST_BACKEND_H
@@ -13,6 +13,7 @@
 #include "base/random.h"
 #include "math/decision.h"
 
+#include <halfstep/cast.h>
 #include <halfstep/ops.h>
 
 /* Contiguous elements. NULL data marks an optional one as absent. */
@@ -20,6 +21,12 @@ typedef struct {
     void *data;
     hst_dtype dtype;
 } buffer;
+
+typedef struct {
+    void *data;
+    hst_dtype dtype;
+    int64_t row_stride, column_stride, batch_stride;
+} matrix;
 
 /* The context's `number`th sequence of random draws. */
 typedef struct {
@@ -37,6 +44,60 @@ typedef struct {
     random_stream stream;
 } dropout_mask;
 
+/* ---- cast: between any two dtypes, with any strides. backend/shared/cast.h defines it. */
+
+enum { OVERFLOWS, FLUSHED, NANS, UNMEASURED, ERROR_SUM, RELATIVE_ERROR_SUM, CAST_SUMS };
+enum { LARGEST_ERROR, LARGEST_RELATIVE_ERROR, CAST_MAXIMA };
+enum { CAST_BINS = 256 };
+
+typedef struct {
+    double misfits; /* values that the range changed */
+    double sums[CAST_SUMS], largest[CAST_MAXIMA];
+    int64_t exponents[CAST_BINS + 1];
+} cast_summary;
+
+typedef enum { UNSCALED, DIVIDE_BY_SCALE, MULTIPLY_BY_SCALE } cast_scaling;
+
+typedef struct {
+    int64_t rows, columns;
+    matrix from, to;  /* to.data may be NULL if this measures */
+    hst_dtype format; /* to's dtype, unless the rounded values stay in fp32 */
+    hst_rounding rounding;
+    bool saturates;
+    random_stream stream;
+    cast_scaling scaling; /* by scales[row * scale_step]; only between formats that fp32 holds */
+    const float *scales;
+    int64_t scale_step;
+    bool measures, histogram;
+    /* Written whole, to be added up. Needed if this measures, and for a cast to integers. */
+    cast_summary *summaries;
+    int64_t parts;
+} cast_args;
+
+/* ---- fold: one number for each piece of each row, for the caller to combine. */
+
+typedef enum {
+    FOLD_DOT,
+    FOLD_SQUARES /* of x * factor */,
+    FOLD_SUM,
+    FOLD_LARGEST /* magnitude */
+} fold_op;
+enum { FOLD_PIECE = 8192 };
+
+typedef struct {
+    fold_op op;
+    int64_t rows, columns;
+    matrix x, y; /* with contiguous rows; y is x unless this is a dot */
+    float factor;
+    float *results; /* [rows, ceil(columns / FOLD_PIECE)] */
+} fold_args;
+
+/* Squares leave fp32's range long before the values do. Gives 1 if such a sum can be trusted, and
+ * otherwise the factor on the values with which to make it again. */
+SCALAR_FN double factor_for_squares(double sum) {
+    return sum > 0x1p-60 && sum < INFINITY ? 1 : sum < 1 ? 0x1p90 : 0x1p-80;
+}
+
 /* ---- map: out = op(in...) for each element. backend/shared/map.h defines the ops. */
 
 #define MAP_OPS(X)                                                                                 \
@@ -51,6 +112,7 @@ typedef struct {
     X(SQRT, 1)                                                                                     \
     X(SIGMOID, 1)                                                                                  \
     X(GELU, 1)                                                                                     \
+    X(AXPY, 2)                                                                                     \
     X(ADD, 2)                                                                                      \
     X(SUB, 2)                                                                                      \
     X(MUL, 2)                                                                                      \
@@ -89,30 +151,40 @@ typedef struct {
 
 /* ---- gemm: c [m, n] = epilogue(factor * a [m, k] * b [k, n]), summed in fp32. */
 
-/* One of the two strides is 1; in c, that is the column's. */
+/* If set: the sums times alpha and columns[j * column_step] (optional), and the residual times
+ * beta. */
 typedef struct {
-    void *data;
-    hst_dtype dtype;
-    int64_t row_stride, column_stride, batch_stride;
-} matrix;
+    bool is_set;
+    float alpha, beta;
+    const float *columns;
+    int64_t column_step;
+} product_scaling;
 
 /* residual + dropout(activation(sum + bias)). The [m, n] buffers have c's row stride. A residual
- * that is c itself accumulates. Only a batch of 1 has an epilogue. */
+ * that is c itself accumulates. A batch has only that and the scaling. */
 typedef struct {
     buffer bias;          /* [n], of c's dtype */
     buffer preactivation; /* written, in a's dtype: sum + bias */
     hst_activation activation;
     dropout_mask dropout;
     buffer residual;
+    product_scaling scaling;
 } epilogue;
 
-/* a and b have one dtype; c has that or fp32. */
+/* In each matrix one stride is 1; in c, that is the column's. b may be of an 8-bit format. */
 typedef struct {
     int64_t batch, m, n, k;
     matrix a, b, c;
     const float *factor; /* optional */
     epilogue finish;
+    int64_t panel_stride; /* if b is pack_weights's; otherwise 0 */
 } gemm_args;
+
+typedef struct {
+    void *memory; /* from the host's heap */
+    matrix b;
+    int64_t panel_stride;
+} packed_weights;
 
 /* A gradient that a kernel writes, or adds to. */
 typedef struct {
@@ -225,6 +297,8 @@ typedef struct {
 
 /* Each is `hst_status name(hst_device *, const arguments *)`. */
 #define KERNELS(X)                                                                                 \
+    X(cast, cast_args)                                                                             \
+    X(fold, fold_args)                                                                             \
     X(map, map_args)                                                                               \
     X(reduce, reduce_args)                                                                         \
     X(gemm, gemm_args)                                                                             \
@@ -244,6 +318,7 @@ typedef struct {
 
 typedef struct {
     const char *name;
+    bool is_remote;      /* its memory is not the host's */
     int64_t logit_bytes; /* how many bytes of logits an output head should hold at once */
 
     hst_status (*query)(hst_device *, hst_device_info *);
@@ -259,6 +334,9 @@ typedef struct {
     hst_status (*replay)(hst_device *, void *graph);
     hst_status (*release_graph)(hst_device *, void *graph);
 
+    /* Optional. Copies b into the order that is quickest for products with an a of that dtype. */
+    hst_status (*pack_weights)(hst_device *, const gemm_args *, packed_weights *);
+
     /* Optional limits on the kernels. What they refuse runs as its op's plain definition. */
     bool (*takes_layer_norm)(int64_t width);
     bool (*takes_attention)(const attention_args *);
@@ -271,6 +349,7 @@ struct hst_device {
     void *state; /* the backend's own */
     thread_team threads;
     heap host, memory;      /* `memory` is the device's own */
+    pool on_host;           /* for records, and results on their way back */
     pool general, *buffers; /* the first of a list, and the one in use */
     bool is_deterministic;
     bool is_rehearsing; /* what runs now is about to be captured, so tuning it is worth the time */

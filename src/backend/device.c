@@ -41,6 +41,7 @@ hst_device *hst_device_new(const hst_device_options *options) {
     device->host = host;
     device->general = (pool){.source = &device->memory, .host = &device->host};
     device->buffers = &device->general;
+    device->on_host.source = device->on_host.host = &device->host;
     device->is_deterministic = o.deterministic;
     if (open_backend(device, o.name ? o.name : "cpu", o.stream) == HST_OK) return device;
     hst_heap_release(&host, device);
@@ -54,6 +55,7 @@ void hst_device_free(hst_device *device) {
         hst_pool_trim(p);
         if (p != &device->general) hst_heap_release(&device->host, p);
     }
+    hst_pool_trim(&device->on_host);
     if (device->kernels->close) device->kernels->close(device);
     heap host = device->host;
     hst_heap_release(&host, device);

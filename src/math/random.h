@@ -18,8 +18,9 @@ LANE_FN ulane random_bits(uint64_t key, int64_t first) {
 }
 
 /* In the open interval (0, 1). */
+LANE_FN lane uniform_from(ulane bits) { return (lane_from_int(bits >> 9U) + 0.5F) * 0x1p-23F; }
 LANE_FN lane random_uniform(uint64_t key, int64_t first) {
-    return (lane_from_int(random_bits(key, first) >> 9U) + 0.5F) * 0x1p-23F;
+    return uniform_from(random_bits(key, first));
 }
 
 /* Box and Muller. The sine over half a turn has the same distribution as over a whole one. */

@@ -134,10 +134,11 @@ hst_tensor *hst_scope_end(hst_context *context, hst_tensor *keep) {
 }
 
 void hst_autocast(hst_context *context, hst_dtype dtype) {
-    if (hst_dtype_is_float(dtype))
+    if (is_computable(dtype))
         context->modes.autocast = dtype;
     else
-        hst_poison(context, HST_INVALID, "autocast: %s is not a float type", hst_dtype_name(dtype));
+        hst_poison(context, HST_INVALID, "autocast: %s is not fp32, bf16 or fp16",
+                   hst_dtype_name(dtype));
 }
 
 hst_dtype hst_autocast_dtype(const hst_context *context) { return context->modes.autocast; }
@@ -149,7 +150,7 @@ hst_context *hst_context_new(hst_device *device, uint64_t seed) {
     hst_context *context = device ? hst_heap_allocate(&device->host, sizeof *context) : NULL;
     if (!context) return NULL;
     context->device = device;
-    context->records.source = context->records.host = &device->host;
+
     context->modes = (modes){HST_FP32, true, true, true, &context->one};
     context->poison.value.context = context;
     context->random.seed = seed;
@@ -171,6 +172,6 @@ void hst_context_free(hst_context *context) {
         next = s->newer;
         hst_heap_release(host, s);
     }
-    hst_pool_trim(&context->records);
+
     hst_heap_release(host, context);
 }

@@ -48,7 +48,7 @@ hst_dtype hst_widest_input(const op *call, int first) {
     hst_dtype widest = HST_FP32;
     for (int i = first; i < call->kind->inputs; i++) {
         const tensor *x = call->in[i];
-        if (!x || !hst_dtype_is_float(x->dtype)) continue;
+        if (!x || !is_computable(x->dtype)) continue;
         if (!leader || (leader->shape.rank == 0 && x->shape.rank > 0))
             leader = x, widest = x->dtype;
         else if (x->shape.rank > 0 || leader->shape.rank == 0)
@@ -80,8 +80,8 @@ static void check_inputs(const op *call) {
             hst_refuse(call, "argument %d is NULL", i + 1);
         else if (x && x->context != call->context)
             hst_refuse(call, "argument %d belongs to another context", i + 1);
-        else if (x && !hst_dtype_is_float(x->dtype) && !(kind->integer_inputs >> i & 1))
-            hst_refuse(call, "argument %d is %s, not a float type", i + 1,
+        else if (x && !is_computable(x->dtype) && !(kind->integer_inputs >> i & 1))
+            hst_refuse(call, "argument %d is %s, not fp32, bf16 or fp16", i + 1,
                        hst_dtype_name(x->dtype));
     }
 }

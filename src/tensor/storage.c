@@ -2,7 +2,7 @@
 #include "tensor/tape.h"
 
 storage *hst_storage_borrow(hst_context *context, void *data) {
-    block *self = context->error ? NULL : hst_pool_take(&context->records, sizeof(storage));
+    block *self = context->error ? NULL : hst_pool_take(&context->device->on_host, sizeof(storage));
     if (!self) {
         hst_keep_error(context, HST_OUT_OF_MEMORY);
         return NULL;
@@ -55,8 +55,9 @@ static bool is_valid(hst_shape shape) {
 }
 
 tensor *hst_empty(hst_context *context, hst_dtype dtype, hst_shape shape) {
-    if (!hst_dtype_size(dtype))
-        return hst_poison(context, HST_INVALID, "%d is not a dtype", (int)dtype);
+    if (!is_computable(dtype) && dtype != HST_I32)
+        return hst_poison(context, HST_INVALID, "a tensor is fp32, bf16, fp16 or i32, not %s",
+                          hst_dtype_name(dtype));
     if (!is_valid(shape))
         return hst_poison(
             context, HST_INVALID,

@@ -7,7 +7,7 @@
 static node *new_node(tensor *result, size_t extra_bytes) {
     hst_context *context = result->context;
     const size_t bytes = sizeof(node) + extra_bytes;
-    block *self = context->error ? NULL : hst_pool_take(&context->records, bytes);
+    block *self = context->error ? NULL : hst_pool_take(&context->device->on_host, bytes);
     if (!self) {
         hst_keep_error(context, HST_OUT_OF_MEMORY);
         return NULL;
@@ -95,9 +95,9 @@ hst_tensor *hst_parameter(const char *name, hst_tensor *x) {
     if (!t) return NULL;
     if (!name)
         hst_poison(t->context, HST_INVALID, "parameter: the name is NULL");
-    else if (!hst_dtype_is_float(t->dtype) || !hst_is_contiguous(t))
+    else if (!is_computable(t->dtype) || !hst_is_contiguous(t))
         hst_poison(t->context, HST_INVALID,
-                   "parameter: \"%s\" must be contiguous and of a float type", name);
+                   "parameter: \"%s\" must be contiguous, and fp32, bf16 or fp16", name);
     else if (t->storage && t->storage->is_trained)
         hst_poison(t->context, HST_INVALID,
                    "parameter: the memory of \"%s\" is already in a trainer", name);

@@ -6,8 +6,8 @@
 static hst_tensor *generate(hst_context *context, hst_dtype dtype, hst_shape shape, map_args args) {
     if (!context) return NULL;
     tensor *x = hst_empty(context, dtype, shape);
-    if (!hst_dtype_is_float(dtype))
-        return hst_handle(hst_poison(context, HST_INVALID, "full: %s is not a float type",
+    if (!is_computable(dtype))
+        return hst_handle(hst_poison(context, HST_INVALID, "full: %s is not fp32, bf16 or fp16",
                                      hst_dtype_name(dtype)));
     hst_map(args, x, 0, NULL);
     return hst_handle(x);
@@ -79,7 +79,7 @@ static void check_host_side(const char *user, const tensor *x, hst_dtype dtype, 
     if (count != hst_element_count(x->shape))
         hst_poison(x->context, HST_INVALID, "%s: %" PRId64 " values for a tensor of shape %s", user,
                    count, hst_shape_text(x->shape).text);
-    if (dtype != x->dtype && !(hst_dtype_is_float(dtype) && hst_dtype_is_float(x->dtype)))
+    if (dtype != x->dtype && !(is_computable(dtype) && is_computable(x->dtype)))
         hst_poison(x->context, HST_INVALID, "%s: %s values for a tensor of %s", user,
                    hst_dtype_name(dtype), hst_dtype_name(x->dtype));
 }

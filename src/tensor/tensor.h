@@ -62,7 +62,7 @@ typedef struct {
 
 struct hst_context {
     hst_device *device;
-    pool records; /* storages and nodes, on the host */
+
     modes modes;
     int depth;
     slot *newest;                   /* live slots, in order of depth */

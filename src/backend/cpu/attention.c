@@ -106,13 +106,16 @@ static operand in_out(const head *h, const void *data, span rows) {
 /* The same matrix, for a product that sums over its other axis. */
 static operand flipped(operand x) { return (operand){x.start, x.k, x.count, x.k_stride, x.stride}; }
 
-static word_panels panels_of(operand x, float *room) { return ISA(pack_panels)(&x, room); }
+static word_panels panels_of(operand x, float *room) {
+    return ISA(pack_panels)(&x, is_paired(x.start.dtype), room);
+}
 
 static void multiply(operand a, float *room, word_panels b, int64_t columns, word_rows c,
                      bool accumulate) {
     const bool paired = is_paired(a.start.dtype);
-    product p = {a.count, columns,   words_in(a.k, paired), ISA(pack_rows)(&a, room), b, c, 1,
-                 paired,  accumulate};
+    product p = {
+        a.count, columns,   words_in(a.k, paired), ISA(pack_rows)(&a, paired, room), b, c, 1,
+        paired,  accumulate};
     ISA(multiply)(&p);
 }
 

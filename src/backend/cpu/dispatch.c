@@ -3,7 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-extern const backend hst_avx512bf16_table, hst_avx512_table, hst_avx2_table, hst_portable_table;
+extern const backend hst_avx512bf16_table, hst_avx512_table, hst_avx2_table, hst_neon_table,
+    hst_portable_table;
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -33,6 +34,8 @@ static const struct {
     {&hst_avx512bf16_table, has_avx512bf16},
     {&hst_avx512_table, has_avx512},
     {&hst_avx2_table, has_avx2},
+#else
+    {&hst_neon_table, always},
 #endif
     {&hst_portable_table, always},
 };

@@ -2,12 +2,18 @@
 #ifndef HST_CPU_LOOPS_H
 #define HST_CPU_LOOPS_H
 
-#if defined(__AVX512F__)
+#if defined(ISA_portable)
+#include "backend/cpu/lanes/portable.h"
+#elif defined(__AVX512F__)
 #include "backend/cpu/lanes/avx512.h"
 #elif defined(__AVX2__)
 #include "backend/cpu/lanes/avx2.h"
 #else
-#include "backend/cpu/lanes/portable.h"
+#include "backend/cpu/lanes/neon.h"
+#endif
+
+#ifndef HAS_PAIR_DOT
+#define HAS_PAIR_DOT 0
 #endif
 
 #include "backend/shared/access.h"
@@ -27,14 +33,23 @@
      : (dtype) == HST_FP16 ? function(HST_FP16, __VA_ARGS__)                                       \
                            : function(HST_FP32, __VA_ARGS__))
 
+LANE_FN void copy_strided(char *to, int64_t to_stride, const char *from, int64_t from_stride,
+                          int64_t count, int64_t size) {
+    for (int64_t i = 0; i < count; i++, to += to_stride * size, from += from_stride * size) {
+        UNROLL
+        for (int64_t candidate = 1; candidate <= 8; candidate *= 2)
+            if (size == candidate) __builtin_memcpy(to, from, candidate);
+    }
+}
+
 LANE_FN void prefetch_run(buffer from, int64_t index, int64_t count) {
     const char *start = element_at(from.data, from.dtype, index);
     for (int64_t i = 0; i < count * element_bytes(from.dtype); i += CACHE_LINE)
         __builtin_prefetch(start + i);
 }
 
-/* Enough elements to be worth a task. */
-enum { TASK_ELEMENTS = 8192 };
+/* Enough elements to be worth a task, and the same for a loop that does little but move them. */
+enum { TASK_ELEMENTS = 8192, LIGHT_TASK_ELEMENTS = 32768 };
 
 typedef struct {
     int64_t first, end;
@@ -42,6 +57,11 @@ typedef struct {
 
 LANE_FN span span_of(int64_t task, int64_t size, int64_t total) {
     return (span){task * size, min64((task + 1) * size, total)};
+}
+
+/* The columns of one row that lie in a stretch of the elements in row-major order. */
+LANE_FN span columns_within(span elements, int64_t row, int64_t width) {
+    return (span){max64(elements.first - row * width, 0), min64(elements.end - row * width, width)};
 }
 
 LANE_FN int64_t rows_per_task(int64_t width) { return ceil_div(TASK_ELEMENTS, width); }
@@ -55,6 +75,10 @@ LANE_FN int64_t rows_per_part(int64_t rows, int64_t width) {
 
 void ISA(sum_parts)(hst_device *device, const float *parts, int64_t count, int64_t stride,
                     int64_t width, gradient_sink sink);
+
+float ISA(fold_run)(fold_op op, buffer x, buffer y, float factor, int64_t count);
+
+hst_status ISA(pack_weights)(hst_device *device, const gemm_args *g, packed_weights *packed);
 
 hst_status ISA(check_indices)(const int32_t *indices, int64_t count, int64_t limit);
 

@@ -8,22 +8,13 @@ static span elements_of(const step_parameter *p, int64_t chunk) {
     return span_of(chunk - p->first_chunk, STEP_CHUNK, p->count);
 }
 
-LANE_FN float scaled_squares(hst_dtype dtype, const void *data, int64_t count, float factor) {
-    lane sum = lane_of(0);
-    FOR_LANES (i, n, count) {
-        lane x = lane_load(buffer_of(data, dtype), i, n) * factor;
-        sum += x * x;
-    }
-    return lane_sum(sum);
-}
-
-/* Squares leave fp32's range long before the values do. The rare chunk whose sum is too large or
- * too small to trust is still in the cache, and is summed again at another scale. */
+/* The rare chunk that must be summed again is still in the cache. */
 static double sum_of_squares(buffer x, int64_t count) {
-    float sum = WITH_CONSTANT_DTYPE(x.dtype, scaled_squares, x.data, count, 1);
-    if (sum > 0x1p-80F && sum < INFINITY) return sum;
-    double factor = sum < 1 ? 0x1p90 : 0x1p-80;
-    return scaled_squares(x.dtype, x.data, count, (float)factor) / (factor * factor);
+    const float sum = ISA(fold_run)(FOLD_SQUARES, x, x, 1, count);
+    const double factor = factor_for_squares(sum);
+    return factor == 1
+               ? sum
+               : ISA(fold_run)(FOLD_SQUARES, x, x, (float)factor, count) / (factor * factor);
 }
 
 static void scan_task(const void *argument, int64_t task, int worker) {

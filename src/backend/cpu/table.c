@@ -26,6 +26,7 @@ static hst_status copy(hst_device *device, void *to, const void *from, size_t by
 const backend ISA(table) = {.name = NAME_OF(ISA_NAME),
                             .logit_bytes = 64 << 20,
                             .query = query,
+                            .pack_weights = ISA(pack_weights),
                             .upload = copy,
                             .download = copy,
                             KERNELS(ENTER_KERNEL)};

@@ -47,7 +47,8 @@ static __global__ void finish_kernel(const gemm_args a, buffer sums) {
 
 hst_status finish_product(hst_device *device, const gemm_args *a, buffer sums) {
     const epilogue &e = a->finish;
-    bool are_whole = a->n % LANES == 0 && (!e.residual.data || e.residual.dtype == a->c.dtype);
+    bool are_whole = a->n % LANES == 0 && is_aligned({(void *)e.scaling.columns}) &&
+                     (!e.residual.data || e.residual.dtype == a->c.dtype);
     for (buffer b : {sums, buffer{a->c.data, a->c.dtype}, e.bias, e.preactivation, e.residual})
         are_whole &= is_aligned(b, a->c.row_stride);
     return with_dtypes(are_whole, sums.dtype, a->c.dtype, [&](auto narrow, auto wide) {

@@ -140,8 +140,10 @@ cublasStatus_t multiply(const gpu &card, plan &p, const cublasLtMatmulAlgo_t &al
     const float *constants =
         g.factor ? (const float *)(plans.workspace + WORKSPACE_BYTES) : ZERO_AND_ONE;
     const void *residual = g.finish.residual.data;
-    return cublasLtMatmul(plans.handle, &p.operation, g.factor ? g.factor : constants + 1, g.b.data,
-                          &p.a, g.a.data, &p.b, constants + (residual != nullptr),
+    const product_scaling &s = g.finish.scaling;
+    const float *alpha = s.is_set ? &s.alpha : g.factor ? g.factor : constants + 1;
+    const float *beta = s.is_set ? &s.beta : constants + (residual != nullptr);
+    return cublasLtMatmul(plans.handle, &p.operation, alpha, g.b.data, &p.a, g.a.data, &p.b, beta,
                           residual ? residual : result, &p.c, result, &p.c, &algorithm,
                           plans.workspace, WORKSPACE_BYTES, card.stream);
 }
@@ -263,6 +265,7 @@ bool may_fuse(const gemm_args &g) {
     const epilogue &e = g.finish;
     if (e.dropout.probability > 0 || alignment({e.bias.data, e.preactivation.data}) < 16)
         return false;
+    if (e.scaling.columns || (g.c.dtype != g.a.dtype && g.c.dtype != HST_FP32)) return false;
     if (e.residual.data && e.residual.dtype != g.c.dtype) return false;
     /* cuBLASLt adds the residual before its GELU, which is only as exact as 16 bits need. */
     return e.activation == HST_IDENTITY || (!e.residual.data && g.c.dtype != HST_FP32 &&
@@ -270,17 +273,22 @@ bool may_fuse(const gemm_args &g) {
 }
 
 hst_status in_two_passes(hst_device *device, const gemm_args &g) {
-    const scratch room(
-        device, g.finish.preactivation.data ? 0 : g.m * g.c.row_stride * element_bytes(g.a.dtype));
+    /* Sums that are still to be scaled may be outside a 16-bit format's range. */
+    const bool stays_narrow = g.finish.preactivation.data || g.finish.dropout.probability > 0 ||
+                              g.finish.activation != HST_IDENTITY;
+    const hst_dtype dtype = stays_narrow ? g.a.dtype : HST_FP32;
+    const scratch room(device, g.finish.preactivation.data
+                                   ? 0
+                                   : ((g.m - 1) * g.c.row_stride + g.n) * element_bytes(dtype));
     HST_TRY(room.status());
     gemm_args first = g, second = g;
     first.finish = {};
-    first.c.dtype = g.a.dtype;
+    first.c.dtype = dtype;
     first.c.data = g.finish.preactivation.data ? g.finish.preactivation.data : room.data();
 
     /* With the bias in the first pass, the second need not write the preactivation again. */
     bool ran = false;
-    if (g.finish.bias.data && g.c.dtype == g.a.dtype) {
+    if (g.finish.bias.data && g.c.dtype == dtype) {
         first.finish.bias = g.finish.bias;
         if (may_fuse(first)) HST_TRY(try_product(device, first, &ran));
         (ran ? second : first).finish.bias = {};
@@ -292,6 +300,45 @@ hst_status in_two_passes(hst_device *device, const gemm_args &g) {
                         (long long)g.m, (long long)g.n, (long long)g.k);
     if (!second.finish.bias.data) second.finish.preactivation = {};
     return finish_product(device, &second, {first.c.data, first.c.dtype});
+}
+
+gemm_args one_of_batch(gemm_args g, int64_t index) {
+    g.batch = 1;
+    for (matrix *x : {&g.a, &g.b, &g.c})
+        x->data = element_at(x->data, x->dtype, index * x->batch_stride);
+    if (g.finish.residual.data)
+        g.finish.residual.data =
+            element_at(g.finish.residual.data, g.finish.residual.dtype, index * g.c.batch_stride);
+    return g;
+}
+
+/* Into `room`, lying the same way. */
+hst_status widen(hst_device *device, matrix &x, int64_t rows, int64_t columns, hst_dtype dtype,
+                 void *room) {
+    if (x.dtype == dtype) return HST_OK;
+    const bool by_rows = x.column_stride == 1;
+    cast_args cast = {by_rows ? rows : columns, by_rows ? columns : rows};
+    cast.from = {x.data, x.dtype, by_rows ? x.row_stride : x.column_stride, 1};
+    cast.to = {room, dtype, cast.columns, 1};
+    cast.format = dtype;
+    x = {room, dtype, by_rows ? columns : 1, by_rows ? 1 : rows};
+    if (cast.from.row_stride == cast.columns) cast.columns *= cast.rows, cast.rows = 1;
+    return cuda_cast(device, &cast);
+}
+
+/* cuBLASLt takes operands of one dtype, so they are first widened to one that holds both. */
+hst_status one_product(hst_device *device, gemm_args g) {
+    const hst_dtype dtype =
+        g.a.dtype == g.b.dtype || !is_computable(g.b.dtype) ? g.a.dtype : HST_FP32;
+    const scratch a(device, g.a.dtype == dtype ? 0 : g.m * g.k * element_bytes(dtype));
+    const scratch b(device, g.b.dtype == dtype ? 0 : g.k * g.n * element_bytes(dtype));
+    HST_TRY(a.status());
+    HST_TRY(b.status());
+    HST_TRY(widen(device, g.a, g.m, g.k, dtype, a.data()));
+    HST_TRY(widen(device, g.b, g.k, g.n, dtype, b.data()));
+    bool ran = false;
+    if (may_fuse(g)) HST_TRY(try_product(device, g, &ran));
+    return ran ? HST_OK : in_two_passes(device, g);
 }
 
 } // namespace
@@ -330,6 +377,8 @@ hst_status cuda_gemm(hst_device *device, const gemm_args *a) {
         }
     }
     bool ran = false;
-    if (may_fuse(*a)) HST_TRY(try_product(device, *a, &ran));
-    return ran ? HST_OK : in_two_passes(device, *a);
+    if (a->a.dtype == a->b.dtype && may_fuse(*a)) HST_TRY(try_product(device, *a, &ran));
+    for (int64_t i = 0; !ran && i < a->batch; i++)
+        HST_TRY(one_product(device, one_of_batch(*a, i)));
+    return HST_OK;
 }

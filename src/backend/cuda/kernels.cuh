@@ -70,12 +70,6 @@ template <hst_dtype dtype> LANE_FN int64_t lane_count(int64_t left) {
 
 template <hst_dtype dtype> using dtype_constant = std::integral_constant<hst_dtype, dtype>;
 
-template <typename F> __host__ __device__ auto with_dtype(hst_dtype dtype, F f) {
-    if (dtype == HST_BF16) return f(dtype_constant<HST_BF16>());
-    if (dtype == HST_FP16) return f(dtype_constant<HST_FP16>());
-    return f(dtype_constant<HST_FP32>());
-}
-
 /* Calls f(narrow, wide) with constants, if the lanes are whole and `wide` is `narrow` or fp32. */
 template <typename F>
 hst_status with_dtypes(bool are_whole, hst_dtype narrow, hst_dtype wide, F f) {

@@ -25,7 +25,17 @@ template <typename T> struct quad {
 using lane = quad<float>;
 using ulane = quad<uint32_t>;
 using lane_mask = quad<bool>;
-using halves = uint2;
+/* Four 16-bit values. The operators work on both in each word at once, so must not carry between
+ * them. */
+struct alignas(8) halves {
+    uint32_t x, y;
+};
+
+LANE_FN halves operator+(halves a, halves b) { return {a.x + b.x, a.y + b.y}; }
+LANE_FN halves operator|(halves a, halves b) { return {a.x | b.x, a.y | b.y}; }
+LANE_FN halves operator+(halves a, uint32_t b) { return a + halves{b * 0x10001, b * 0x10001}; }
+LANE_FN halves operator&(halves a, uint32_t b) { return {a.x & b * 0x10001, a.y & b * 0x10001}; }
+LANE_FN halves operator<<(halves a, int places) { return {a.x << places, a.y << places}; }
 
 template <typename F> LANE_FN auto each(F f) {
     return quad<decltype(f(0))>{{f(0), f(1), f(2), f(3)}};
@@ -47,7 +57,9 @@ LANE_OPERATOR(float, -)
 LANE_OPERATOR(float, *)
 LANE_OPERATOR(float, /)
 LANE_OPERATOR(uint32_t, +)
+LANE_OPERATOR(uint32_t, -)
 LANE_OPERATOR(uint32_t, *)
+LANE_OPERATOR(uint32_t, |)
 LANE_OPERATOR(uint32_t, &)
 LANE_OPERATOR(uint32_t, ^)
 LANE_OPERATOR(uint32_t, <<)
@@ -66,6 +78,9 @@ LANE_FN ulane lane_positions() LANEWISE((uint32_t)i)
 LANE_FN ulane lane_bits(lane x) LANEWISE(__float_as_uint(x[i]))
 LANE_FN lane lane_from_bits(ulane x) LANEWISE(__uint_as_float(x[i]))
 LANE_FN lane lane_from_int(ulane x) LANEWISE((float)(int32_t)x[i])
+LANE_FN ulane lane_to_int(lane x) LANEWISE((uint32_t)(int32_t)x[i])
+LANE_FN lane lane_from(const float *values) LANEWISE(values[i])
+LANE_FN ulane ulane_max(ulane a, ulane b) LANEWISE(max(a[i], b[i]))
 LANE_FN lane lane_fma(lane a, lane b, lane c) LANEWISE(fmaf(a[i], b[i], c[i]))
 LANE_FN lane lane_sqrt(lane x) LANEWISE(sqrtf(x[i]))
 LANE_FN lane lane_min(lane a, lane b) LANEWISE(a[i] < b[i] ? a[i] : b[i])
@@ -101,10 +116,27 @@ LANE_FN lane load_floats(const float *from, int64_t n) {
     return {{x.x, x.y, x.z, x.w}};
 }
 
+LANE_FN halves low_halves(ulane x) { return {x[0] | x[1] << 16, x[2] | x[3] << 16}; }
+
 LANE_FN halves load_halves(const uint16_t *from, int64_t n) {
     if (n == WHOLE) return *(const halves *)from;
-    const ulane x = each([&](int i) { return i < n ? (uint32_t)from[i] : 0U; });
-    return {x[0] | x[1] << 16, x[2] | x[3] << 16};
+    return low_halves(each([&](int i) { return i < n ? (uint32_t)from[i] : 0U; }));
+}
+
+LANE_FN halves load_bytes(const uint8_t *from, int64_t n) {
+    if (n != WHOLE) return low_halves(each([&](int i) { return i < n ? (uint32_t)from[i] : 0U; }));
+    const uchar4 x = *(const uchar4 *)from;
+    return low_halves({{x.x, x.y, x.z, x.w}});
+}
+
+LANE_FN void store_bytes(uint8_t *to, int64_t n, ulane x) {
+    if (n == WHOLE) {
+        *(uchar4 *)to = make_uchar4(x[0], x[1], x[2], x[3]);
+        return;
+    }
+    UNROLL
+    for (int i = 0; i < LANES; i++)
+        if (i < n) to[i] = x[i];
 }
 
 LANE_FN void store_floats(float *to, int64_t n, lane x) {
@@ -152,5 +184,7 @@ LANE_FN halves narrow_fp16(lane x) {
     return {bit_cast<uint32_t>(__floats2half2_rn(x[0], x[1])),
             bit_cast<uint32_t>(__floats2half2_rn(x[2], x[3]))};
 }
+
+#include "math/round.h"
 
 #endif

@@ -147,6 +147,7 @@ hst_status start(hst_device *device) {
 backend make_table() {
     backend table = {};
     table.name = "cuda";
+    table.is_remote = true;
     table.logit_bytes = 1 << 30;
     table.query = entry<query>;
     table.close = close_card;

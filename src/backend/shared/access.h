@@ -15,6 +15,19 @@ LANE_FN lane lane_load(buffer from, int64_t index, int64_t n) {
     return widen_fp16(load_halves((const uint16_t *)from.data + index, n));
 }
 
+/* From any format narrower than fp32. An 8-bit one has its bits in the low byte. */
+LANE_FN lane widen(halves bits, hst_dtype dtype) {
+    if (dtype == HST_BF16) return widen_bf16(bits);
+    if (dtype == HST_E4M3) return widen_fp16(e4m3_to_small_fp16(bits)) * 256.0F;
+    return widen_fp16(dtype == HST_E5M2 ? e5m2_to_fp16(bits) : bits);
+}
+
+/* lane_load for the 8-bit formats too. */
+LANE_FN lane load_weights(buffer from, int64_t index, int64_t n) {
+    if (is_computable(from.dtype)) return lane_load(from, index, n);
+    return widen(load_bytes((const uint8_t *)from.data + index, n), from.dtype);
+}
+
 LANE_FN void lane_store(buffer to, int64_t index, int64_t n, lane x) {
     if (to.dtype == HST_FP32)
         store_floats((float *)to.data + index, n, x);
@@ -46,6 +59,10 @@ LANE_FN buffer buffer_of(const void *data, hst_dtype dtype) {
 
 LANE_FN buffer buffer_from(buffer whole, int64_t index) {
     return buffer_of(element_at(whole.data, whole.dtype, index), whole.dtype);
+}
+
+LANE_FN buffer matrix_at(matrix x, int64_t row, int64_t column) {
+    return buffer_from(buffer_of(x.data, x.dtype), row * x.row_stride + column * x.column_stride);
 }
 
 LANE_FN float scalar_load(buffer from, int64_t index) { return lane_load(from, index, 1)[0]; }

@@ -21,6 +21,7 @@ LANE_FN lane map_formula(map_op op, const lane *x, const float *constants, uint6
     case MAP_SQRT: return lane_sqrt(x[0]);
     case MAP_SIGMOID: return lane_sigmoid(x[0]);
     case MAP_GELU: return gelu(x[0]);
+    case MAP_AXPY: return x[0] * constants[0] + x[1];
     case MAP_ADD: return x[0] + x[1];
     case MAP_SUB: return x[0] - x[1];
     case MAP_MUL: return x[0] * x[1];

@@ -53,8 +53,8 @@ static hst_tensor *forward(op *call) {
 
 static hst_tensor *forward_to(op *call) {
     call->dtype = call->settings.dtype;
-    if (hst_dtype_is_float(call->dtype)) return forward(call);
-    return hst_refuse(call, "%s is not a float type", hst_dtype_name(call->dtype));
+    if (is_computable(call->dtype)) return forward(call);
+    return hst_refuse(call, "%s is not fp32, bf16 or fp16", hst_dtype_name(call->dtype));
 }
 
 static void backward(node *self, hst_tensor *gradient) {

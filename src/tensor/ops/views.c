@@ -93,8 +93,8 @@ hst_tensor *hst_slice(hst_tensor *x, int axis, int64_t start, int64_t length) {
 
 static hst_tensor *to_forward(op *call) {
     const hst_dtype dtype = call->settings.dtype;
-    if (!hst_dtype_is_float(dtype))
-        return hst_refuse(call, "%s is not a float type", hst_dtype_name(dtype));
+    if (!is_computable(dtype))
+        return hst_refuse(call, "%s is not fp32, bf16 or fp16", hst_dtype_name(dtype));
     if (call->in[0]->dtype == dtype) return input(call, 0);
     return hst_record(call, hst_values(call->in[0], dtype), NULL);
 }

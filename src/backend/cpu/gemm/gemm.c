@@ -1,7 +1,7 @@
 /* The blocked driver. A task is a rectangle of c. For each block of k it packs its columns of b,
  * which then stay in the L2 cache while strips of a's rows pass over them. The blocks of k depend
  * on k alone, so the sums do not depend on how the rectangles were cut. */
-#include "backend/cpu/gemm/tile.h"
+#include "backend/cpu/gemm/gemm.h"
 
 #include "backend/shared/epilogue.h"
 
@@ -24,15 +24,7 @@ typedef struct {
 
 static bool has_epilogue(const epilogue *e) {
     return e->bias.data || e->preactivation.data || e->activation != HST_IDENTITY ||
-           e->dropout.probability > 0;
-}
-
-static operand operand_at(const matrix *x, int64_t batch, bool is_left, span lines, span k) {
-    const int64_t stride = is_left ? x->row_stride : x->column_stride;
-    const int64_t k_stride = is_left ? x->column_stride : x->row_stride;
-    const int64_t first = batch * x->batch_stride + lines.first * stride + k.first * k_stride;
-    return (operand){buffer_from(buffer_of(x->data, x->dtype), first), lines.end - lines.first,
-                     k.end - k.first, stride, k_stride};
+           e->dropout.probability > 0 || e->scaling.is_set;
 }
 
 /* Walks through an operand that is to be packed later, so that its cache misses are spread over the
@@ -63,7 +55,6 @@ LANE_FN void fetch_some(lookahead *walk) {
     *walk = l;
 }
 
-/* Takes a tile of finished sums through the epilogue to c, where it starts at `index`. */
 LANE_FN void finish_tile(hst_dtype c_dtype, const gemm_args *g, const product *tile, int64_t index,
                          int64_t column) {
     const epilogue finish = g->finish;
@@ -78,6 +69,10 @@ LANE_FN void finish_tile(hst_dtype c_dtype, const gemm_args *g, const product *t
                        epilogue_forward(&finish, key, sum, index + i, column + i, n));
         }
     }
+}
+
+void ISA(finish_sums)(const gemm_args *g, const product *sums, int64_t index, int64_t column) {
+    WITH_CONSTANT_DTYPE(g->c.dtype, finish_tile, g, sums, index, column);
 }
 
 /* One strip against all the packed panels. `index` is where the strip starts in c. */
@@ -101,8 +96,7 @@ static void multiply_strip(const gemm_job *job, const product *strip, bool is_la
             fetch_some(&ahead[0]);
             fetch_some(&ahead[1]);
             ISA(multiply_tile)(&tile);
-            if (is_last && !job->is_direct)
-                WITH_CONSTANT_DTYPE(g->c.dtype, finish_tile, g, &tile, at, first_column + column);
+            if (is_last && !job->is_direct) ISA(finish_sums)(g, &tile, at, first_column + column);
         }
     }
 }
@@ -130,16 +124,34 @@ static operand strip_at(const gemm_args *g, const gemm_step *s, int64_t row) {
                       s->k);
 }
 
+static word_panels panels_for(const gemm_job *job, const gemm_step *s, float *room) {
+    const gemm_args *g = job->args;
+    if (!g->panel_stride) {
+        const operand b = operand_at(&g->b, s->batch, false, s->columns, s->k);
+        return ISA(pack_panels)(&b, job->paired, room);
+    }
+    if (holds_words(g->b.dtype, job->paired))
+        return (word_panels){panel_at(g, s->columns, s->k).start.data,
+                             words_in(g->panel_stride, job->paired)};
+    const word_panels widened = {
+        room, packed_panels_size(1, words_in(s->k.end - s->k.first, job->paired))};
+    for (int64_t column = s->columns.first; column < s->columns.end;
+         column += PANEL, room += widened.stride) {
+        const operand b = panel_at(g, (span){column, min64(column + PANEL, s->columns.end)}, s->k);
+        ISA(pack_panels)(&b, job->paired, room);
+    }
+    return widened;
+}
+
 static void run_step(const gemm_job *job, const gemm_step *s, const gemm_step *next,
                      float *panels) {
     const gemm_args *g = job->args;
     float *strip_room = panels + job->panels_size, *partial = strip_room + job->strip_size;
-    const operand b = operand_at(&g->b, s->batch, false, s->columns, s->k);
-    const int64_t across = ceil_div(b.count, PANEL);
+    const int64_t columns = s->columns.end - s->columns.first, across = ceil_div(columns, PANEL);
     product strip = {
-        .columns = b.count,
-        .words = words_in(b.k, job->paired),
-        .b = ISA(pack_panels)(&b, panels),
+        .columns = columns,
+        .words = words_in(s->k.end - s->k.first, job->paired),
+        .b = panels_for(job, s, panels),
         .factor = g->factor ? *g->factor : 1,
         .paired = job->paired,
         .accumulate = s->k.first > 0 || (job->is_direct && g->finish.residual.data),
@@ -152,14 +164,14 @@ static void run_step(const gemm_job *job, const gemm_step *s, const gemm_step *n
             ahead[0] = look_ahead(rows_left > STRIP_ROWS ? strip_at(g, s, row + STRIP_ROWS)
                                                          : strip_at(g, next, next->rows.first),
                                   ceil_div(a.count, TILE_ROWS) * across);
-        if (next && rows_left <= 3L * STRIP_ROWS && !ahead[1].run)
+        if (next && !g->panel_stride && rows_left <= 3L * STRIP_ROWS && !ahead[1].run)
             ahead[1] = look_ahead(operand_at(&g->b, next->batch, false, next->columns, next->k),
                                   ceil_div(rows_left, TILE_ROWS) * across);
 
         const int64_t index =
             s->batch * g->c.batch_stride + row * g->c.row_stride + s->columns.first;
         strip.rows = a.count;
-        strip.a = ISA(pack_rows)(&a, strip_room);
+        strip.a = ISA(pack_rows)(&a, job->paired, strip_room);
         strip.c = job->is_direct ? (word_rows){(float *)g->c.data + index, g->c.row_stride}
                                  : (word_rows){partial + (row - s->rows.first) * job->task_columns,
                                                job->task_columns};
@@ -182,7 +194,7 @@ static void gemm_task(const void *argument, int64_t task, int worker) {
 static void cut_tasks(gemm_job *job, int workers, int64_t most_rows, int64_t most_columns) {
     enum { PACKING_B_IN_ROWS = 24, READING_A_IN_COLUMNS = 8, PACKING_A_IN_COLUMNS = 32 };
     const gemm_args *g = job->args;
-    const bool a_is_packed = g->a.column_stride != 1 || g->a.dtype != word_dtype(g->a.dtype);
+    const bool a_is_packed = g->a.column_stride != 1 || !holds_words(g->a.dtype, job->paired);
     const int64_t a_cost = a_is_packed ? PACKING_A_IN_COLUMNS : READING_A_IN_COLUMNS;
     const int64_t fewest_down = ceil_div(g->m, most_rows);
     const int64_t fewest_across = ceil_div(g->n, most_columns);
@@ -206,10 +218,13 @@ hst_status ISA(gemm)(hst_device *device, const gemm_args *g) {
     const void *residual = g->finish.residual.data;
     gemm_job job = {
         .args = g,
-        .paired = is_paired(g->a.dtype),
+        .paired = are_paired(g->a.dtype, g->b.dtype),
         .is_direct = g->c.dtype == HST_FP32 && g->n % LANES == 0 && !has_epilogue(&g->finish) &&
                      (!residual || residual == g->c.data),
     };
+    const bool b_is_ready = g->panel_stride && holds_words(g->b.dtype, job.paired);
+    if (g->m <= SKINNY_ROWS && g->batch == 1 && !b_is_ready) return ISA(skinny_gemm)(device, g);
+
     const int64_t all_words = words_in(g->k, job.paired), blocks = ceil_div(all_words, BLOCK_WORDS);
     const int64_t words = round_up(ceil_div(all_words, blocks), LANES);
     job.block_k = job.paired ? 2 * words : words;

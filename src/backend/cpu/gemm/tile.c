@@ -1,16 +1,6 @@
 /* The micro-kernel. */
 #include "backend/cpu/gemm/tile.h"
 
-#include <string.h>
-
-LANE_FN lane multiply_add(bool paired, lane a, lane b, lane sum) {
-#if HAS_PAIR_DOT
-    if (paired) return pair_dot(a, b, sum);
-#endif
-    (void)paired;
-    return lane_fma(a, b, sum);
-}
-
 /* With the first three arguments constant, the sums live in registers. `rows` may be one more than
  * the tile has; the spare one repeats the last, and is not stored. */
 LANE_FN void micro_kernel(bool paired, int rows, int vectors, const product *t) {
@@ -27,11 +17,10 @@ LANE_FN void micro_kernel(bool paired, int rows, int vectors, const product *t) 
     for (int64_t k = 0, words = t->words; k < words; k++, b += TILE_VECTORS) {
         UNROLL
         for (int i = 0; i < rows; i++) {
-            float word;
-            memcpy(&word, a[i] + k, sizeof word);
+            const lane word = word_at(a[i] + k);
             UNROLL
             for (int j = 0; j < vectors; j++)
-                sums[i][j] = multiply_add(paired, lane_of(word), b[j], sums[i][j]);
+                sums[i][j] = multiply_add(paired, word, b[j], sums[i][j]);
         }
     }
 

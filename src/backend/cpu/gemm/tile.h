@@ -15,14 +15,18 @@
 
 #include "backend/cpu/loops.h"
 
-#ifndef HAS_PAIR_DOT
-#define HAS_PAIR_DOT 0
-#endif
-
 enum { TILE_ROWS = 6, PANEL = TILE_VECTORS * LANES };
 
 LANE_FN bool is_paired(hst_dtype dtype) { return HAS_PAIR_DOT && dtype == HST_BF16; }
+
+/* bf16 holds every 8-bit value. */
+LANE_FN bool are_paired(hst_dtype a, hst_dtype b) {
+    return is_paired(a) && (b == HST_BF16 || !is_computable(b));
+}
 LANE_FN hst_dtype word_dtype(hst_dtype dtype) { return is_paired(dtype) ? HST_BF16 : HST_FP32; }
+LANE_FN bool holds_words(hst_dtype dtype, bool paired) {
+    return dtype == (paired ? HST_BF16 : HST_FP32);
+}
 LANE_FN int64_t words_in(int64_t k, bool paired) { return paired ? ceil_div(k, 2) : k; }
 
 /* `count` rows of a, or columns of b, each `k` long. One of the two strides is 1. */
@@ -54,8 +58,8 @@ LANE_FN int64_t packed_panels_size(int64_t columns, int64_t words) {
 }
 
 /* The rows as words: where they lie if that will do, and otherwise packed into `room`. */
-word_rows ISA(pack_rows)(const operand *a, float *room);
-word_panels ISA(pack_panels)(const operand *b, float *room);
+word_rows ISA(pack_rows)(const operand *a, bool paired, float *room);
+word_panels ISA(pack_panels)(const operand *b, bool paired, float *room);
 
 /* c = factor a b, or c += that. Rows of c are written in whole lanes. */
 typedef struct {
@@ -66,6 +70,44 @@ typedef struct {
     float factor;
     bool paired, accumulate;
 } product;
+
+/* One word in every lane. It need not be aligned. */
+LANE_FN lane word_at(const float *address) {
+    uint32_t word;
+    __builtin_memcpy(&word, (const char *)address, sizeof word);
+    return lane_from_bits(ulane_of(word));
+}
+
+LANE_FN lane multiply_add(bool paired, lane a, lane b, lane sum) {
+#if HAS_PAIR_DOT
+    if (paired) return pair_dot(a, b, sum);
+#endif
+    (void)paired;
+    return lane_fma(a, b, sum);
+}
+
+/* The words of the next `n` elements along k, which is the contiguous axis. */
+LANE_FN lane words_along(bool paired, buffer from, int64_t index, int64_t n) {
+#if HAS_PAIR_DOT
+    if (paired && from.dtype == HST_BF16) return load_pairs((uint16_t *)from.data + index, n);
+    if (paired)
+        return pairs_from(load_weights(from, index, n),
+                          n > LANES ? load_weights(from, index + LANES, n - LANES) : lane_of(0));
+#endif
+    (void)paired;
+    return load_weights(from, index, n);
+}
+
+/* Calls an inlined `function` with the dtype and the pairing as constants, its first arguments. */
+#define WITH_CONSTANT_PAIRING(dtype, paired, function, ...)                                        \
+    (HAS_PAIR_DOT && (paired) ? function(dtype, HAS_PAIR_DOT, __VA_ARGS__)                         \
+                              : function(dtype, false, __VA_ARGS__))
+#define WITH_CONSTANT_OPERAND(dtype, paired, function, ...)                                        \
+    ((dtype) == HST_FP32   ? function(HST_FP32, false, __VA_ARGS__)                                \
+     : (dtype) == HST_FP16 ? function(HST_FP16, false, __VA_ARGS__)                                \
+     : (dtype) == HST_BF16 ? WITH_CONSTANT_PAIRING(HST_BF16, paired, function, __VA_ARGS__)        \
+     : (dtype) == HST_E4M3 ? WITH_CONSTANT_PAIRING(HST_E4M3, paired, function, __VA_ARGS__)        \
+                           : WITH_CONSTANT_PAIRING(HST_E5M2, paired, function, __VA_ARGS__))
 
 /* At most TILE_ROWS by PANEL. */
 void ISA(multiply_tile)(const product *tile);

@@ -15,6 +15,10 @@ LANE_FN lane lane_sqrt(lane x) { return _mm256_sqrt_ps(x); }
 LANE_FN lane lane_min(lane a, lane b) { return _mm256_min_ps(a, b); }
 LANE_FN lane lane_max(lane a, lane b) { return _mm256_max_ps(a, b); }
 
+LANE_FN ulane ulane_max(ulane a, ulane b) {
+    return (ulane)_mm256_max_epu32((__m256i)a, (__m256i)b);
+}
+
 LANE_FN float lane_sum(lane x) {
     x += _mm256_permute2f128_ps(x, x, 1);
     x += _mm256_permute_ps(x, 0x4E);
@@ -35,11 +39,24 @@ LANE_FN lane widen_fp16(halves x) { return _mm256_cvtph_ps((__m128i)x); }
 LANE_FN lane widen_bf16(halves x) { return bf16_to_fp32((ulane)_mm256_cvtepu16_epi32((__m128i)x)); }
 LANE_FN halves narrow_fp16(lane x) { return (halves)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 
-LANE_FN halves narrow_bf16(lane x) {
-    __m256i bits = (__m256i)fp32_to_bf16(x);
-    return (halves)_mm_packus_epi32(_mm256_castsi256_si128(bits),
-                                    _mm256_extracti128_si256(bits, 1));
+LANE_FN halves low_halves(ulane x) {
+    return (halves)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)x),
+                                    _mm256_extracti128_si256((__m256i)x, 1));
 }
+
+LANE_FN halves narrow_bf16(lane x) { return low_halves(round_to_nearest(x, HST_BF16)); }
+
+LANE_FN halves load_bytes(const uint8_t *from, int64_t n) {
+    return (halves)_mm_cvtepu8_epi16(_mm_cvtsi64_si128((int64_t)load_octets(from, n)));
+}
+
+LANE_FN void store_bytes(uint8_t *to, int64_t n, ulane x) {
+    store_octets(to, n,
+                 _mm_cvtsi128_si64(_mm_packus_epi16((__m128i)low_halves(x), _mm_setzero_si128())));
+}
+
+LANE_FN void stream_lane(void *to, lane x) { _mm256_stream_ps(to, x); }
+LANE_FN void finish_streaming(void) { _mm_sfence(); }
 
 LANE_FN void lane_transpose(lane rows[LANES]) {
     lane pairs[LANES], quads[LANES];

@@ -14,6 +14,9 @@ LANE_FN lane lane_fma(lane a, lane b, lane c) { return _mm512_fmadd_ps(a, b, c);
 LANE_FN lane lane_sqrt(lane x) { return _mm512_sqrt_ps(x); }
 LANE_FN lane lane_min(lane a, lane b) { return _mm512_min_ps(a, b); }
 LANE_FN lane lane_max(lane a, lane b) { return _mm512_max_ps(a, b); }
+LANE_FN ulane ulane_max(ulane a, ulane b) {
+    return (ulane)_mm512_max_epu32((__m512i)a, (__m512i)b);
+}
 LANE_FN float lane_sum(lane x) { return _mm512_reduce_add_ps(x); }
 LANE_FN float lane_largest(lane x) { return _mm512_reduce_max_ps(x); }
 LANE_FN lane_mask lane_less(lane a, lane b) { return _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ); }
@@ -57,6 +60,22 @@ LANE_FN void store_halves(uint16_t *to, int64_t n, halves x) {
         _mm256_mask_storeu_epi16(to, first_bits(n), (__m256i)x);
 }
 
+LANE_FN halves load_bytes(const uint8_t *from, int64_t n) {
+    if (__builtin_expect(n >= LANES, 1))
+        return (halves)_mm256_cvtepu8_epi16(_mm_loadu_si128((const void *)from));
+    return (halves)_mm256_cvtepu8_epi16(_mm_maskz_loadu_epi8(first_bits(n), from));
+}
+
+LANE_FN void store_bytes(uint8_t *to, int64_t n, ulane x) {
+    if (__builtin_expect(n >= LANES, 1))
+        _mm_storeu_si128((void *)to, _mm512_cvtepi32_epi8((__m512i)x));
+    else
+        _mm_mask_storeu_epi8(to, first_bits(n), _mm512_cvtepi32_epi8((__m512i)x));
+}
+
+LANE_FN void stream_lane(void *to, lane x) { _mm512_stream_ps(to, x); }
+LANE_FN void finish_streaming(void) { _mm_sfence(); }
+
 #include "math/exp2.h"
 #include "math/round.h"
 
@@ -67,6 +86,7 @@ LANE_FN lane lane_exp2(lane x) {
     return _mm512_scalef_ps(exp2_of_fraction(fraction), x - fraction);
 }
 
+LANE_FN halves low_halves(ulane x) { return (halves)_mm512_cvtepi32_epi16((__m512i)x); }
 LANE_FN lane widen_fp16(halves x) { return _mm512_cvtph_ps((__m256i)x); }
 LANE_FN lane widen_bf16(halves x) { return bf16_to_fp32((ulane)_mm512_cvtepu16_epi32((__m256i)x)); }
 
@@ -81,7 +101,7 @@ LANE_FN halves narrow_bf16(lane x) {
     if (__builtin_expect(!_mm512_fpclass_ps_mask(x, SUBNORMAL), 1))
         return (halves)_mm512_cvtneps_pbh(x);
 #endif
-    return (halves)_mm512_cvtepi32_epi16((__m512i)fp32_to_bf16(x));
+    return low_halves(round_to_nearest(x, HST_BF16));
 }
 
 #ifdef __AVX512BF16__
@@ -90,6 +110,11 @@ LANE_FN halves narrow_bf16(lane x) {
 /* Each 32-bit word of a and b holds two bf16 values; both products are added to the sum. */
 LANE_FN lane pair_dot(lane a, lane b, lane sum) {
     return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+}
+
+/* Of two lanes whose values bf16 holds exactly. */
+LANE_FN lane pairs_from(lane first, lane second) {
+    return (lane)_mm512_cvtne2ps_pbh(second, first);
 }
 
 LANE_FN lane load_pairs(const uint16_t *from, int64_t n) {

@@ -32,6 +32,7 @@ static __attribute__((noinline, unused)) void store_part(void *to, int64_t bytes
 typedef union {
     lane whole;
     halves low;
+    uint64_t octets;
 } overlay;
 
 LANE_FN lane load_floats(const float *from, int64_t n) {
@@ -60,6 +61,21 @@ LANE_FN void store_halves(uint16_t *to, int64_t n, halves x) {
         store_part(to, 2 * n, (overlay){.low = x}.whole);
     else
         memcpy(to, &x, sizeof x);
+}
+
+/* A lane's worth of bytes fits one integer. */
+LANE_FN uint64_t load_octets(const uint8_t *from, int64_t n) {
+    uint64_t octets = 0;
+    if (__builtin_expect(n < LANES, 0)) return (overlay){load_part(from, n)}.octets;
+    memcpy(&octets, from, LANES);
+    return octets;
+}
+
+LANE_FN void store_octets(uint8_t *to, int64_t n, uint64_t octets) {
+    if (__builtin_expect(n < LANES, 0))
+        store_part(to, n, (overlay){.octets = octets}.whole);
+    else
+        memcpy(to, &octets, LANES);
 }
 
 #endif

@@ -18,7 +18,14 @@ LANE_FN ulane ulane_of(uint32_t x) { return x + (ulane){0}; }
 LANE_FN ulane lane_bits(lane x) { return (ulane)x; }
 LANE_FN lane lane_from_bits(ulane x) { return (lane)x; }
 LANE_FN lane lane_from_int(ulane x) { return __builtin_convertvector((ilane)x, lane); }
+LANE_FN ulane lane_to_int(lane x) { return (ulane) __builtin_convertvector(x, ilane); }
 LANE_FN lane lane_reciprocal(lane x) { return 1.0F / x; }
+
+LANE_FN lane lane_from(const float values[LANES]) {
+    lane x;
+    __builtin_memcpy(&x, values, sizeof x);
+    return x;
+}
 
 LANE_FN ulane lane_positions(void) {
     ulane positions;

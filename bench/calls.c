@@ -1,0 +1,31 @@
+/* Calls one of the functions on arrays over and over, so that a benchmark times it as C sees it. */
+#include <halfstep/halfstep.h>
+#include <string.h>
+
+#define REPEAT(function, ...)                                                                      \
+    if (strcmp(name, #function) == 0) {                                                            \
+        for (int64_t i = 0; i < repeats; i++) HST_TRY(hst_##function(__VA_ARGS__));                \
+        return HST_OK;                                                                             \
+    }
+
+HST_API hst_status repeat_call(const char *name, int64_t repeats, hst_array out, hst_array x, hst_array y,
+                               const void *options, const hst_packed *packed) {
+    double number;
+    bool flag;
+    REPEAT(cast, out, x, options)
+    REPEAT(round, x, out.dtype, options)
+    REPEAT(quantize, out, y, x, options)
+    REPEAT(dequantize, out, y, x)
+    REPEAT(dot, x, y, &number)
+    REPEAT(norm, x, &number)
+    REPEAT(total, x, &number)
+    REPEAT(largest_magnitude, x, &number)
+    REPEAT(all_finite, x, &flag)
+    REPEAT(axpy, out, 0x1p-10F, x)
+    REPEAT(array_add, out, x, y)
+    REPEAT(array_mul, out, x, y)
+    REPEAT(array_scale, out, 0.5F, x)
+    REPEAT(gemm, out, x, y, options)
+    REPEAT(gemm_packed, out, x, packed, options)
+    return hst_fail(HST_INVALID, "no function \"%s\"", name);
+}
