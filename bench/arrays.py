@@ -5,7 +5,19 @@ import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from timing import as_kong, as_numpy, c, ffi, from_c, from_python, kong_dtype, label, limits, race  # isort: skip
+from timing import (
+    Runner,
+    as_kong,
+    as_numpy,
+    c,
+    ffi,
+    from_c,
+    from_python,
+    kong_dtype,
+    label,
+    over_memory,
+    race,
+)  # isort: skip
 
 import numkong as nk
 import numpy as np
@@ -142,7 +154,7 @@ def vector_rows() -> Iterator[Row]:
                 yield Row(f"axpy {label(dtype)} into fp32", function, (FP32, dtype), mixed, traffic)
 
 
-def measure(row: Row, values: torch.Tensor) -> dict[str, float]:
+def measure(row: Row, values: torch.Tensor, others: dict[str, Runner]) -> dict[str, float]:
     out, x, y = (v.to(row.dtypes[i > 0], copy=True) for i, v in enumerate(values))
     third = torch.ones(1) if "quantize" in row.function else y
     runners = {
@@ -152,18 +164,34 @@ def measure(row: Row, values: torch.Tensor) -> dict[str, float]:
         convert = {"PyTorch": lambda t: t, "NumPy": as_numpy, "NumKong": as_kong}[name]
         o, a, b = map(convert, (out, x, y))
         runners[name] = from_python(lambda peer=peer, o=o, a=a, b=b: peer(o, a, b))
-    return race(runners)
+    return race(runners | others)
 
 
-def share_of_bandwidth(row: Row, count: int, seconds: float, rates: dict[str, float]) -> float:
-    moved = count * sum(row.dtypes[array != "o"].itemsize for array in row.traffic)
+def compare(row: Row, values: torch.Tensor) -> list[float]:
+    """Prints a line of the table, and returns its ratios to PyTorch."""
     is_update = row.traffic[-2:] in ("oo", "xx")
-    return (
-        moved
-        / seconds
-        / 1e9
-        / rates["update" if is_update else "copy" if "o" in row.traffic else "read"]
+    plain, plain_bytes = over_memory(
+        "update" if is_update else "copy" if "o" in row.traffic else "read"
     )
+    cells, over_pytorch = [row.title], []
+    for count in SIZES.values():
+        times = measure(
+            row, values[:, :count], {"memory": plain} if count == values.shape[1] else {}
+        )
+        ours, plain_seconds = times.pop("ours"), times.pop("memory", None)
+        fastest = min(times, key=times.get)
+        over_pytorch.append(times["PyTorch"] / ours)
+        cells.append(
+            f"{1e6 * ours:.{2 if ours < 1e-4 else 0}f} ({times[fastest] / ours:.2f}x {fastest})"
+        )
+    moved = count * sum(row.dtypes[array != "o"].itemsize for array in row.traffic)
+    print(
+        "|",
+        " | ".join(cells),
+        f"| {moved / ours / 1e9:.0f} ({moved / ours * plain_seconds / plain_bytes:.0%}) |",
+        flush=True,
+    )
+    return over_pytorch
 
 
 def main() -> None:
@@ -171,27 +199,13 @@ def main() -> None:
     parser.add_argument("--only", default="", help="run the rows whose title contains this")
     only = parser.parse_args().only
     np.seterr(all="ignore")
-    rates, values, over_pytorch = limits(), 20 * torch.randn(3, max(SIZES.values())), []
+    values = 20 * torch.randn(3, max(SIZES.values()))
     print(
-        f"Peaks in GFLOP/s and GB/s: {rates}\nEach cell: our microseconds (the ratio to the fastest peer).\n"
+        "Our microseconds (the ratio to the fastest peer), and GB/s (the share of a plain pass's).\n"
     )
-    print("| Function |", " | ".join(SIZES), "| Of bandwidth |\n" + "|---" * 5 + "|")
-    for row in (row for row in [*cast_rows(), *vector_rows()] if only in row.title):
-        cells = [row.title]
-        for count in SIZES.values():
-            times = measure(row, values[:, :count])
-            ours = times.pop("ours")
-            fastest = min(times, key=times.get)
-            over_pytorch.append(times["PyTorch"] / ours)
-            cells.append(
-                f"{1e6 * ours:.{2 if ours < 1e-4 else 0}f} ({times[fastest] / ours:.2f}x {fastest})"
-            )
-        print(
-            "|",
-            " | ".join(cells),
-            f"| {share_of_bandwidth(row, count, ours, rates):.0%} |",
-            flush=True,
-        )
+    print("| Function |", " | ".join(SIZES), "| GB/s |\n" + "|---" * 5 + "|")
+    rows = [row for row in [*cast_rows(), *vector_rows()] if only in row.title]
+    over_pytorch = [ratio for row in rows for ratio in compare(row, values)]
     print(f"\nGeometric mean over PyTorch: {statistics.geometric_mean(over_pytorch):.1f}x")
 
 

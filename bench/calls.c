@@ -1,5 +1,7 @@
-/* Calls one of the functions on arrays over and over, so that a benchmark times it as C sees it. */
+/* Loops that the benchmarks time as C sees them: a function on arrays, and plain passes over
+ * memory. */
 #include <halfstep/halfstep.h>
+#include <omp.h>
 #include <string.h>
 
 #define REPEAT(function, ...)                                                                      \
@@ -8,8 +10,8 @@
         return HST_OK;                                                                             \
     }
 
-HST_API hst_status repeat_call(const char *name, int64_t repeats, hst_array out, hst_array x, hst_array y,
-                               const void *options, const hst_packed *packed) {
+HST_API hst_status repeat_call(const char *name, int64_t repeats, hst_array out, hst_array x,
+                               hst_array y, const void *options, const hst_packed *packed) {
     double number;
     bool flag;
     REPEAT(cast, out, x, options)
@@ -28,4 +30,21 @@ HST_API hst_status repeat_call(const char *name, int64_t repeats, hst_array out,
     REPEAT(gemm, out, x, y, options)
     REPEAT(gemm_packed, out, x, packed, options)
     return hst_fail(HST_INVALID, "no function \"%s\"", name);
+}
+
+/* The usual way to "read", "copy" or "update" so many bytes, on all threads. `from` has no zeros.
+ */
+HST_API bool pass_over_memory(const char *kind, char *to, const char *from, int64_t bytes) {
+    const int threads = omp_get_max_threads();
+    const int64_t share = bytes / threads;
+    bool found = false;
+#pragma omp parallel for reduction(| : found)
+    for (int64_t first = 0; first < share * threads; first += share) {
+        char *own = to + first;
+        const int64_t updated = kind[0] == 'u' ? share : 0;
+        if (kind[0] == 'r') found |= memchr(from + first, 0, share) != NULL;
+        if (kind[0] == 'c') memcpy(own, from + first, share);
+        for (int64_t i = 0; i < updated; i++) own[i]++;
+    }
+    return found;
 }

@@ -17,6 +17,7 @@ from timing import (
     limits,
     made,
     open_device,
+    over_memory,
     race,
 )  # isort: skip
 
@@ -74,7 +75,9 @@ def compare(
         name: from_c(name, [out, x, weights.T], ffi.NULL, packed)
         for name in ("gemm", "gemm_packed")
     }
-    times = race(ours | peers(x, weights, out))
+    read, read_bytes = over_memory("read")
+    times = race(ours | peers(x, weights, out) | ({"memory": read} if shape == SHAPES[-1] else {}))
+    bandwidth = read_bytes / times.pop("memory", 1)
     c.hst_packed_free(packed)
 
     plain, prepacked = times.pop("gemm"), times.pop("gemm_packed")
@@ -82,7 +85,7 @@ def compare(
     peak = rates["bf16"] if x.dtype == BF16 and rates["bf16"] else rates["fp32"]
     limit = f"{flops / plain / peak:.0%} of peak" if peak else ""
     if shape == SHAPES[-1]:
-        limit = f"{weights.nbytes / plain / 1e9 / rates['read']:.0%} of bandwidth"
+        limit = f"{weights.nbytes / plain / bandwidth:.0%} of bandwidth"
     cells = [
         " x ".join(map(str, shape)),
         label(weights.dtype),
@@ -110,7 +113,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, help="run only the shapes with this m")
     rows, rates = parser.parse_args().rows, limits()
-    print(f"Peaks in GFLOP/s and GB/s: {rates}\n")
+    print(f"Peaks in GFLOP/s: {rates}\n")
     print(
         "| m x n x k | Weights | GFLOP/s | Packed | Fastest peer | Ratio | Limit |\n"
         + "|---" * 7

@@ -11,13 +11,14 @@ from pathlib import Path
 
 for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # they hold NumPy to old kernels
     os.environ.pop(variable, None)
+os.environ["OPENBLAS_THREAD_TIMEOUT"] = "20"  # or its threads spin on through the next turn
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 
 import ml_dtypes  # noqa: E402
 import numkong  # noqa: E402
 import numpy as np  # noqa: E402
 import torch  # noqa: E402
-from binding import BUILD, DTYPES, array, c, ffi, made, ok, open_device  # noqa: E402
+from binding import BUILD, DTYPES, address, array, c, ffi, made, ok, open_device  # noqa: E402
 
 __all__ = ["DTYPES", "array", "c", "ffi", "made", "ok", "open_device"]
 
@@ -25,7 +26,8 @@ TURNS, SECONDS_PER_TURN = 5, 0.01
 Runner = Callable[[int], object]  # takes how many times to run
 
 ffi.cdef("""hst_status repeat_call(const char *, int64_t, hst_array, hst_array, hst_array,
-                                   const void *, const hst_packed *);""")
+                                   const void *, const hst_packed *);
+            bool pass_over_memory(const char *, void *, void *, int64_t);""")
 calls = ffi.dlopen(str(BUILD / "libcalls.so"))
 
 
@@ -43,7 +45,7 @@ def as_numpy(x: torch.Tensor) -> np.ndarray:
 
 
 def kong_dtype(dtype: torch.dtype) -> str:
-    return label(dtype).replace("fp", "f")
+    return label(dtype).replace("fp", "f").replace("i32", "int32")
 
 
 def as_kong(x: torch.Tensor) -> numkong.Tensor:
@@ -71,6 +73,16 @@ def from_python(function: Callable[[], object]) -> Runner:
             function()
 
     return run
+
+
+MEMORY = torch.ones(2, 1 << 28, dtype=torch.uint8)
+
+
+def over_memory(kind: str) -> tuple[Runner, int]:
+    """A plain read, copy or update of memory, and the bytes that it reads and writes."""
+    size, to, source = MEMORY.shape[1], *map(address, MEMORY)
+    run = from_python(lambda: calls.pass_over_memory(kind.encode(), to, source, size))
+    return run, size if kind == "read" else 2 * size
 
 
 def seconds(run: Runner, repeats: int) -> float:

@@ -187,7 +187,7 @@ def main() -> None:
 
     limits = measure_limits(options.device, options.threads)
     print(f"PyTorch {importlib.metadata.version('torch')}, {options.threads} threads.")
-    print(f"Peaks in GFLOP/s and GB/s: {limits}\n")
+    print(f"Peaks in GFLOP/s: {limits}\n")
     titles = [f"{column.title}, ms | Ratio" for column in COLUMNS[options.device]]
     print("| Step | Ours / PyTorch's | ms |", " | ".join(titles), "| Of peak |")
     print("|---" * 8 + "|")

@@ -177,7 +177,7 @@ typedef struct {
     matrix a, b, c;
     const float *factor; /* optional */
     epilogue finish;
-    int64_t panel_stride; /* if b is pack_weights's; otherwise 0 */
+    int64_t panel_stride; /* if pack_weights has made b into panels; otherwise 0 */
 } gemm_args;
 
 typedef struct {

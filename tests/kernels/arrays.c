@@ -58,6 +58,7 @@ typedef struct {
 
 static const kernel kernels[] = {
     {"cast", run_cast, same, INTO_OUT, ANY_BITS},
+    {"cast ordinary values", run_cast, same, INTO_OUT, ORDINARY},
     {"cast toward zero", run_cast, same, INTO_OUT, ANY_BITS, {HST_TOWARD_ZERO}},
     {"cast stochastically", run_cast, same, INTO_OUT, ANY_BITS, {HST_STOCHASTIC}},
     {"cast saturating", run_cast, same, INTO_OUT, ANY_BITS, {.saturate = true}},

@@ -127,6 +127,18 @@ static void check_special_values(void) {
               "special values");
     }
 
+    /* Every 8-bit code, as a weight by itself. */
+    enum { CODES = 256 };
+    static uint8_t codes[CODES][2];
+    static float widened[CODES];
+    for (int i = 0; i < CODES; i++) codes[i][0] = i;
+    for (hst_dtype dtype = HST_E4M3; dtype <= HST_E5M2; dtype++) {
+        OK(hst_gemm(hst_vector(widened, HST_FP32, CODES), hst_vector(ones, HST_BF16, 2),
+                    hst_transposed(hst_matrix(codes, dtype, CODES, 2)), NULL));
+        for (int i = 0; i < CODES; i++)
+            CHECK(is_same(widened[i], decode(codes[i], dtype) + 0), "weight %#x", i);
+    }
+
     const float tenth = 0.1F, one = 1;
     OK(hst_gemm_reference(hst_vector(&c, HST_FP32, 1), hst_vector(&tenth, HST_FP32, 1),
                           hst_vector(&one, HST_FP32, 1), NULL, HST_BF16, HST_TOWARD_ZERO));

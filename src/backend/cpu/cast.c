@@ -2,14 +2,6 @@
 
 #include "backend/shared/cast.h"
 
-/* A task is a stretch of the elements in row-major order. With a summary it is one of a fixed
- * number of parts, so that the sums do not depend on the threads. */
-typedef struct {
-    const cast_args *args;
-    int64_t task_elements;
-    bool streams;
-} cast_job;
-
 /* Contiguous elements of one row. */
 typedef struct {
     char *to;
@@ -26,15 +18,18 @@ static void add_tally(cast_summary *summary, const cast_tally *t) {
         summary->largest[i] = fmax(summary->largest[i], lane_largest(t->largest[i]));
 }
 
-LANE_FN void cast_run(cast_rule rule, gathering gathers, run r, cast_summary *summary,
-                      bool histogram) {
+LANE_FN void cast_run(cast_rule rule, gathering gathers, bool is_whole, run r,
+                      cast_summary *summary, bool histogram) {
     const int64_t from_size = element_bytes(rule.from),
                   to_size = rule.stays_fp32 ? 4 : element_bytes(rule.format);
+    if (gathers != STATISTICS && !r.to) __builtin_unreachable();
     cast_tally tally = {0};
     lane misfits = lane_of(0);
     FOR_LANES (i, n, r.count) {
-        char *to = gathers != STATISTICS || r.to ? r.to + i * to_size : NULL;
-        const cast_effect effect = cast_lane(&rule, to, r.from + i * from_size, n, r.position + i);
+        __builtin_prefetch(r.from + i * from_size + READ_AHEAD);
+        const cast_effect effect =
+            cast_lane(&rule, r.to ? r.to + i * to_size : NULL, r.from + i * from_size,
+                      is_whole ? LANES : n, r.position + i);
         if (gathers != NOTHING) misfits += effect.clamped;
         if (gathers == STATISTICS) tally_lane(&tally, effect);
         if (gathers == STATISTICS && histogram) {
@@ -46,53 +41,102 @@ LANE_FN void cast_run(cast_rule rule, gathering gathers, run r, cast_summary *su
     if (gathers != NOTHING) summary->misfits += lane_sum(misfits);
 }
 
-/* The loops below fix what they can of the rule, so that its tests fold away. */
-LANE_FN cast_rule plain_rule(hst_dtype from, hst_dtype format) { return (cast_rule){from, format}; }
+/* Takes any cast at all. The loops after it take whole lanes only, and each fixes some of the rule,
+ * so that the tests of those parts fold away. */
+static void cast_anyhow(const cast_rule *rule, run r, cast_summary *summary, bool histogram) {
+    cast_run(*rule, STATISTICS, false, r, summary, histogram);
+}
 
-LANE_FN bool cast_plainly_from(hst_dtype from, hst_dtype format, run r, cast_summary *summary) {
-    UNROLL
-    for (hst_dtype candidate = 0; candidate < HST_DTYPE_COUNT; candidate++) {
-        const bool is_common = !(is_integer(from) && candidate != HST_FP32) &&
-                               !(is_integer(candidate) && from != HST_FP32);
-        if (!is_common || format != candidate) continue;
-        cast_run(plain_rule(from, candidate), is_integer(candidate) ? MISFITS : NOTHING, r, summary,
-                 false);
-        return true;
+typedef void (*cast_loop)(const cast_rule *rule, run r, cast_summary *summary, bool histogram);
+
+#define LOOP(name, gathers, ...)                                                                   \
+    static void name(const cast_rule *given, run r, cast_summary *summary, bool histogram) {       \
+        (void)given;                                                                               \
+        cast_run((cast_rule){__VA_ARGS__}, gathers, true, r, summary, histogram);                  \
     }
-    return false;
+
+/* To nearest, with no options: every pair of float types, and the integers to and from fp32. */
+#define TO_EACH_FLOAT(X, from)                                                                     \
+    X(from, FP32) X(from, FP16) X(from, BF16) X(from, E4M3) X(from, E5M2) X(from, FP64)
+#define BOTH_WAYS(X, integer) X(integer, FP32) X(FP32, integer)
+#define PLAIN_PAIRS(X)                                                                             \
+    TO_EACH_FLOAT(X, FP32)                                                                         \
+    TO_EACH_FLOAT(X, FP16) TO_EACH_FLOAT(X, BF16) TO_EACH_FLOAT(X, E4M3) TO_EACH_FLOAT(X, E5M2)    \
+        TO_EACH_FLOAT(X, FP64) BOTH_WAYS(X, U8) BOTH_WAYS(X, I32) BOTH_WAYS(X, U32)                \
+            BOTH_WAYS(X, I64)
+#define PLAIN_LOOP(from, to)                                                                       \
+    LOOP(from##_to_##to, is_integer(HST_##to) ? MISFITS : NOTHING, HST_##from, HST_##to)
+#define PLAIN_ENTRY(from, to) [HST_##from][HST_##to] = from##_to_##to,
+PLAIN_PAIRS(PLAIN_LOOP)
+static const cast_loop plain_loops[HST_DTYPE_COUNT][HST_DTYPE_COUNT] = {PLAIN_PAIRS(PLAIN_ENTRY)};
+
+LANE_FN hst_dtype narrow(hst_dtype dtype) {
+    if (!fits_fp32(dtype)) __builtin_unreachable();
+    return dtype;
 }
 
-static bool cast_plainly(const cast_rule *rule, run r, cast_summary *summary) {
-    UNROLL
-    for (hst_dtype candidate = 0; candidate < HST_DTYPE_COUNT; candidate++)
-        if (rule->from == candidate) return cast_plainly_from(candidate, rule->format, r, summary);
-    return false;
-}
+/* Between the formats that fp32 holds: with any options, with those and statistics, and with
+ * statistics alone from fp32. */
+#define GIVEN(format)                                                                              \
+    narrow(given->from), HST_##format, given->stays_fp32, given->rounding, given->saturates,       \
+        given->scaling, given->scale, given->key
+#define NARROW_LOOPS(format)                                                                       \
+    LOOP(optioned_##format, NOTHING, GIVEN(format))                                                \
+    LOOP(measured_##format, STATISTICS, GIVEN(format))                                             \
+    LOOP(plainly_measured_##format, STATISTICS, HST_FP32, HST_##format)
+#define NARROW_ENTRY(format)                                                                       \
+    [HST_##format] = {optioned_##format, measured_##format, plainly_measured_##format},
+#define NARROW_FORMATS(X) X(FP32) X(FP16) X(BF16) X(E4M3) X(E5M2)
+NARROW_FORMATS(NARROW_LOOPS)
+static const cast_loop narrow_loops[][3] = {NARROW_FORMATS(NARROW_ENTRY)};
 
-/* Between the formats that fp32 holds, with any options. */
-LANE_FN void cast_narrowly(cast_rule rule, gathering gathers, run r, cast_summary *summary,
-                           bool histogram) {
-    if (!fits_fp32(rule.from)) __builtin_unreachable();
-    UNROLL
-    for (hst_dtype candidate = 0; candidate <= HST_E5M2; candidate++) {
-        if (rule.format != candidate) continue;
-        rule.format = candidate;
-        cast_run(rule, gathers, r, summary, histogram);
-        return;
+/* Small values need no range check, and adding the shifter leaves each rounded in the low bits. So
+ * this assumes that they are small, and starts again if they were not: it cannot work in place. */
+static void hopeful_FP32_to_I32(const cast_rule *rule, run r, cast_summary *summary,
+                                bool histogram) {
+    ulane largest = ulane_of(0);
+    for (int64_t i = 0; i < r.count; i += LANES) {
+        const lane x = load_floats((const float *)r.from + i, LANES);
+        largest = ulane_max(largest, lane_bits(magnitude_of(x)));
+        store_floats(
+            (float *)r.to + i, LANES,
+            lane_from_bits(lane_bits(x + INTEGER_SHIFTER) - lane_bits(lane_of(INTEGER_SHIFTER))));
     }
+    if (!(lane_sum(lane_from_bits(largest)) < 0x1p22F)) FP32_to_I32(rule, r, summary, histogram);
 }
 
-static void cast_contiguous(const cast_args *a, const cast_rule *rule, run r,
+static cast_loop loop_for(const cast_args *a) {
+    const bool is_plain =
+        a->rounding == HST_NEAREST_EVEN && !a->saturates && !a->scaling && a->format == a->to.dtype;
+    if (is_plain && !a->measures && a->from.dtype == HST_FP32 && a->format == HST_I32 &&
+        a->to.data != a->from.data)
+        return hopeful_FP32_to_I32;
+    if (is_plain && !a->measures && plain_loops[a->from.dtype][a->format])
+        return plain_loops[a->from.dtype][a->format];
+    if (!fits_fp32(a->from.dtype) || !fits_fp32(a->format)) return cast_anyhow;
+    return narrow_loops[a->format][!a->measures                            ? 0
+                                   : is_plain && a->from.dtype == HST_FP32 ? 2
+                                                                           : 1];
+}
+
+/* A task is a stretch of the elements in row-major order. With a summary it is one of a fixed
+ * number of parts, so that the sums do not depend on the threads. */
+typedef struct {
+    const cast_args *args;
+    int64_t task_elements;
+    cast_loop loop;
+    bool streams;
+} cast_job;
+
+static void cast_contiguous(const cast_job *job, const cast_rule *rule, run r,
                             cast_summary *summary) {
-    const bool is_plain = rule->rounding == HST_NEAREST_EVEN && !rule->saturates &&
-                          !rule->scaling && !rule->stays_fp32;
-    if (is_plain && !a->measures && cast_plainly(rule, r, summary)) return;
-    if (!fits_fp32(rule->from) || !fits_fp32(rule->format))
-        cast_run(*rule, STATISTICS, r, summary, a->histogram);
-    else if (a->measures)
-        cast_narrowly(*rule, STATISTICS, r, summary, a->histogram);
-    else
-        cast_narrowly(*rule, NOTHING, r, summary, false);
+    const cast_args *a = job->args;
+    const int64_t whole = r.count / LANES * LANES;
+    job->loop(rule, (run){r.to, r.from, whole, r.position}, summary, a->histogram);
+    if (whole == r.count) return;
+    const run rest = {r.to ? element_at(r.to, a->to.dtype, whole) : NULL,
+                      element_at(r.from, rule->from, whole), r.count - whole, r.position + whole};
+    cast_anyhow(rule, rest, summary, a->histogram);
 }
 
 /* Part of a row. A side that is not contiguous, or that is streamed, goes by way of a tile. */
@@ -117,7 +161,7 @@ static void cast_columns(const cast_job *job, int64_t row, span columns, cast_su
                          element_bytes(from->dtype));
         const run r = {scatters || job->streams ? out.bytes : target, gathers ? in.bytes : source,
                        count, row * a->columns + column};
-        cast_contiguous(a, &rule, r, summary);
+        cast_contiguous(job, &rule, r, summary);
         if (scatters)
             copy_strided(target, to->column_stride, out.bytes, 1, count, element_bytes(to->dtype));
         else if (job->streams)
@@ -142,6 +186,7 @@ hst_status ISA(cast)(hst_device *device, const cast_args *a) {
     const int64_t count = a->rows * a->columns;
     const cast_job job = {
         .args = a,
+        .loop = loop_for(a),
         .task_elements =
             a->summaries ? round_up(ceil_div(count, a->parts), TILE_ELEMENTS) : LIGHT_TASK_ELEMENTS,
         .streams =

@@ -23,6 +23,7 @@ LANE_FN float fold_with(fold_op op, buffer x, buffer y, float factor, int64_t co
     lane sums[CHAINS] = {0};
     int64_t i = 0;
     for (; i + CHAINS * step <= count; i += CHAINS * step) {
+
         UNROLL
         for (int chain = 0; chain < CHAINS; chain++)
             sums[chain] = fold_next(op, paired, sums[chain], x, y, factor, i + chain * step, step);

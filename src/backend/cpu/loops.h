@@ -42,6 +42,9 @@ LANE_FN void copy_strided(char *to, int64_t to_stride, const char *from, int64_t
     }
 }
 
+/* How far ahead of a plain pass over memory to prefetch, in bytes. */
+enum { READ_AHEAD = 2048 };
+
 LANE_FN void prefetch_run(buffer from, int64_t index, int64_t count) {
     const char *start = element_at(from.data, from.dtype, index);
     for (int64_t i = 0; i < count * element_bytes(from.dtype); i += CACHE_LINE)

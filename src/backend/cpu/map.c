@@ -30,7 +30,10 @@ LANE_FN void map_simply(hst_dtype first, hst_dtype rest, map_op op, int inputs, 
         for (int i = 0; i < inputs; i++)
             part.in[i] = (strided_row){
                 buffer_from(buffer_of(row.in[i].start.data, i ? rest : first), column), 1};
-        FOR_LANES (i, n, count) map_lane(op, inputs, part, constants, 0, 0, i, n);
+        int64_t i = 0;
+        _Pragma("GCC unroll 4") for (; i + LANES <= count; i += LANES)
+            map_lane(op, inputs, part, constants, 0, 0, i, LANES);
+        if (i < count) map_lane(op, inputs, part, constants, 0, 0, i, count - i);
         if (job->streams) stream_out(to.data, &staged, count * element_bytes(rest));
     }
 }

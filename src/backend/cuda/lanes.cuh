@@ -11,6 +11,10 @@
 #define LANE_FN static __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 
+#define EACH_ELEMENT(i)                                                                            \
+    UNROLL                                                                                         \
+    for (int i = 0; i < LANES; i++)
+
 constexpr int LANES = 4;
 
 /* As the count of elements left, vouches that the lane is whole and aligned: one instruction. */

@@ -76,10 +76,10 @@ LANE_FN void copy_elements(void *to, const void *from, int64_t n, size_t size) {
     {                                                                                              \
         type raw[LANES] = {0};                                                                     \
         copy_elements(raw, from, n, sizeof(type));                                                 \
-        for (int i = 0; i < LANES; i++) exact[i] = (value);                                        \
+        EACH_ELEMENT (i) exact[i] = (value);                                                       \
     }
 
-LANE_FN void load_exact(const cast_rule *r, const void *from, int64_t n, lane uniform,
+LANE_FN void load_exact(const cast_rule *r, const void *from, int64_t n, const float *uniform,
                         double *exact) {
     const hst_rounding mode = r->format == HST_FP64 ? r->rounding : ROUND_TO_ODD;
     if (r->from == HST_FP64) LOAD_AS(double, raw[i])
@@ -92,7 +92,7 @@ LANE_FN void load_exact(const cast_rule *r, const void *from, int64_t n, lane un
 #define STORE_AS(type, value)                                                                      \
     {                                                                                              \
         type raw[LANES];                                                                           \
-        for (int i = 0; i < LANES; i++) raw[i] = (type)(value);                                    \
+        EACH_ELEMENT (i) raw[i] = (type)(value);                                                   \
         copy_elements(to, raw, n, sizeof(type));                                                   \
     }
 
@@ -151,29 +151,32 @@ SCALAR_FN float magnitude_in_fp32(double x) {
 LANE_FN cast_effect cast_wide(const cast_rule *r, void *to, const void *from, int64_t n,
                               ulane noise) {
     const hst_limits limits = limits_of(r->format);
-    const lane uniform = uniform_from(noise);
+    float uniform[LANES], narrow[LANES], clamped[LANES];
+    store_floats(uniform, LANES, uniform_from(noise));
     double source[LANES] = {0}, result[LANES];
-    lane x = fits_fp32(r->from) ? load_weights(buffer_of(from, r->from), 0, n) : lane_of(0);
-    if (fits_fp32(r->from))
-        for (int i = 0; i < LANES; i++) source[i] = x[i];
-    else
+    if (fits_fp32(r->from)) {
+        store_floats(narrow, LANES, load_weights(buffer_of(from, r->from), 0, n));
+        EACH_ELEMENT (i) source[i] = narrow[i];
+    } else {
         load_exact(r, from, n, uniform, source);
-
-    float clamped[LANES], narrow[LANES];
-    for (int i = 0; i < LANES; i++) {
-        const double wanted =
-            is_integer(r->format) ? round_to_whole(source[i], r->rounding, uniform[i]) : source[i];
-        result[i] = r->saturates || is_integer(r->format) ? clamp_to(wanted, limits) : wanted;
-        if (is_integer(r->format) && wanted != wanted) result[i] = 0;
-        /* 2^63 stands for i64's largest value, but is itself too large. */
-        const bool is_over = r->format == HST_I64 && r->from != HST_I64 && wanted == limits.largest;
-        clamped[i] = (result[i] != wanted) | is_over ? 1.0F : 0.0F;
     }
+    /* Loop by loop, since the compiler makes a tangle of masks from them as one. */
+    double wanted[LANES];
+    EACH_ELEMENT (i)
+        wanted[i] =
+            is_integer(r->format) ? round_to_whole(source[i], r->rounding, uniform[i]) : source[i];
+    EACH_ELEMENT (i) result[i] = is_integer(r->format) && wanted[i] != wanted[i] ? 0 : wanted[i];
+    if (r->saturates || is_integer(r->format))
+        EACH_ELEMENT (i) result[i] = clamp_to(result[i], limits);
+    EACH_ELEMENT (i) clamped[i] = result[i] != wanted[i] ? 1.0F : 0.0F;
+    /* 2^63 stands for i64's largest value, but is itself too large. */
+    if (r->format == HST_I64 && r->from != HST_I64)
+        EACH_ELEMENT (i) clamped[i] = wanted[i] == limits.largest ? 1.0F : clamped[i];
     if (fits_fp32(r->format)) {
         const hst_rounding mode = r->format == HST_FP32 ? r->rounding : ROUND_TO_ODD;
-        for (int i = 0; i < LANES; i++) narrow[i] = fp64_to_fp32(result[i], mode, uniform[i]);
-        x = store_rounded(r, to, n, lane_from(narrow), noise);
-        for (int i = 0; i < LANES; i++) result[i] = x[i];
+        EACH_ELEMENT (i) narrow[i] = fp64_to_fp32(result[i], mode, uniform[i]);
+        store_floats(narrow, LANES, store_rounded(r, to, n, lane_from(narrow), noise));
+        EACH_ELEMENT (i) result[i] = narrow[i];
     } else if (to && r->from == HST_I64 && r->format == HST_I64) {
         if (to != from) copy_elements(to, from, n, sizeof(int64_t));
     } else if (to) {
@@ -181,7 +184,7 @@ LANE_FN cast_effect cast_wide(const cast_rule *r, void *to, const void *from, in
     }
 
     float sizes[3][LANES];
-    for (int i = 0; i < LANES; i++) {
+    EACH_ELEMENT (i) {
         sizes[0][i] = magnitude_in_fp32(source[i]);
         sizes[1][i] = magnitude_in_fp32(result[i]);
         sizes[2][i] = magnitude_in_fp32(result[i] - source[i]);

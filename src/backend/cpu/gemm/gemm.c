@@ -126,21 +126,11 @@ static operand strip_at(const gemm_args *g, const gemm_step *s, int64_t row) {
 
 static word_panels panels_for(const gemm_job *job, const gemm_step *s, float *room) {
     const gemm_args *g = job->args;
-    if (!g->panel_stride) {
-        const operand b = operand_at(&g->b, s->batch, false, s->columns, s->k);
-        return ISA(pack_panels)(&b, job->paired, room);
-    }
-    if (holds_words(g->b.dtype, job->paired))
-        return (word_panels){panel_at(g, s->columns, s->k).start.data,
-                             words_in(g->panel_stride, job->paired)};
-    const word_panels widened = {
-        room, packed_panels_size(1, words_in(s->k.end - s->k.first, job->paired))};
-    for (int64_t column = s->columns.first; column < s->columns.end;
-         column += PANEL, room += widened.stride) {
-        const operand b = panel_at(g, (span){column, min64(column + PANEL, s->columns.end)}, s->k);
-        ISA(pack_panels)(&b, job->paired, room);
-    }
-    return widened;
+    const int64_t ready =
+        s->columns.first / PANEL * g->panel_stride + words_in(s->k.first, job->paired) * PANEL;
+    if (g->panel_stride) return (word_panels){(float *)g->b.data + ready, g->panel_stride};
+    const operand b = operand_at(&g->b, s->batch, false, s->columns, s->k);
+    return ISA(pack_panels)(&b, job->paired, room);
 }
 
 static void run_step(const gemm_job *job, const gemm_step *s, const gemm_step *next,
@@ -222,8 +212,9 @@ hst_status ISA(gemm)(hst_device *device, const gemm_args *g) {
         .is_direct = g->c.dtype == HST_FP32 && g->n % LANES == 0 && !has_epilogue(&g->finish) &&
                      (!residual || residual == g->c.data),
     };
-    const bool b_is_ready = g->panel_stride && holds_words(g->b.dtype, job.paired);
-    if (g->m <= SKINNY_ROWS && g->batch == 1 && !b_is_ready) return ISA(skinny_gemm)(device, g);
+
+    if (g->m <= SKINNY_ROWS && g->batch == 1 && !g->panel_stride)
+        return ISA(skinny_gemm)(device, g);
 
     const int64_t all_words = words_in(g->k, job.paired), blocks = ceil_div(all_words, BLOCK_WORDS);
     const int64_t words = round_up(ceil_div(all_words, blocks), LANES);

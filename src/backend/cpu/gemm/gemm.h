@@ -16,14 +16,6 @@ LANE_FN operand operand_at(const matrix *x, int64_t batch, bool is_left, span li
                      k.end - k.first, stride, k_stride};
 }
 
-/* The columns of b that start at a multiple of PANEL and lie in one panel, packed or not. */
-LANE_FN operand panel_at(const gemm_args *g, span columns, span k) {
-    if (!g->panel_stride) return operand_at(&g->b, 0, false, columns, k);
-    const int64_t first = columns.first / PANEL * g->panel_stride + k.first * PANEL;
-    return (operand){buffer_from(buffer_of(g->b.data, g->b.dtype), first),
-                     columns.end - columns.first, k.end - k.first, 1, PANEL};
-}
-
 /* Takes finished sums through the epilogue to c, where they start at `index` and in `column`. */
 void ISA(finish_sums)(const gemm_args *g, const product *sums, int64_t index, int64_t column);
 

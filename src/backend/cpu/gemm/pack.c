@@ -92,27 +92,21 @@ word_panels ISA(pack_panels)(const operand *b, bool paired, float *room) {
     return packed;
 }
 
-/* Weights that are words already become panels of them. Others keep their own dtype, so that they
- * take no more memory or bandwidth, in panels [k, PANEL] that widen without a transpose. */
+/* Weights that are words already become panels. Others keep their own dtype, so that they take no
+ * more memory or bandwidth, with k as the contiguous axis, which suits a product of few rows. */
 hst_status ISA(pack_weights)(hst_device *device, const gemm_args *g, packed_weights *packed) {
-    const matrix *b = &g->b;
-    const bool paired = are_paired(g->a.dtype, b->dtype);
-    const int64_t size = element_bytes(b->dtype), stride = round_up(g->k, 2L * LANES) * PANEL;
-    packed->memory = hst_heap_allocate(&device->host, ceil_div(g->n, PANEL) * stride * size);
+    const operand b = {matrix_at(g->b, 0, 0), g->n, g->k, g->b.column_stride, g->b.row_stride};
+    const bool paired = are_paired(g->a.dtype, g->b.dtype),
+               are_words = holds_words(g->b.dtype, paired);
+    const int64_t size = element_bytes(g->b.dtype), line_bytes = round_up(g->k * size, CACHE_LINE);
+    packed->memory = hst_heap_allocate(
+        &device->host,
+        are_words ? packed_panels_size(g->n, words_in(g->k, paired)) * 4 : g->n * line_bytes);
     if (!packed->memory) return HST_OUT_OF_MEMORY;
-    packed->b = (matrix){packed->memory, b->dtype, PANEL, 1, 0};
-    packed->panel_stride = stride;
-    for (int64_t column = 0; column < g->n; column += PANEL) {
-        const operand panel = {matrix_at(*b, 0, column), min64(g->n - column, PANEL), g->k,
-                               b->column_stride, b->row_stride};
-        char *to = (char *)packed->memory + column / PANEL * stride * size;
-        if (holds_words(b->dtype, paired)) {
-            ISA(pack_panels)(&panel, paired, (float *)to);
-            continue;
-        }
-        for (int64_t k = 0; k < g->k; k++)
-            copy_strided(to + k * PANEL * size, 1, matrix_at(*b, k, column).data, b->column_stride,
-                         panel.count, size);
-    }
+    packed->b = (matrix){packed->memory, g->b.dtype, 1, line_bytes / size, 0};
+    if (are_words) packed->panel_stride = ISA(pack_panels)(&b, paired, packed->memory).stride;
+    for (int64_t column = 0; !are_words && column < g->n; column++)
+        copy_strided(matrix_at(packed->b, 0, column).data, 1, matrix_at(g->b, 0, column).data,
+                     b.k_stride, g->k, size);
     return HST_OK;
 }

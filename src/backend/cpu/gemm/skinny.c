@@ -41,6 +41,7 @@ LANE_FN void dot_lines(hst_dtype dtype, bool paired, int rows, const skinny_job 
         for (int j = 0; j < LINES; j++) {
             /* The lines are short, and the processor would find each one's stream too late. */
             __builtin_prefetch(element_at(lines[j].data, dtype, LINES * b.stride + k));
+
             const lane weights = words_along(paired, lines[j], k, b.k - k);
             UNROLL
             for (int i = 0; i < rows; i++)
@@ -61,8 +62,7 @@ LANE_FN void dot_lines(hst_dtype dtype, bool paired, int rows, const skinny_job 
 LANE_FN void sweep_panel(hst_dtype dtype, int rows, const skinny_job *job, int64_t first_row,
                          operand b, int64_t first_k, float *sums) {
     const buffer weights = {b.start.data, dtype};
-    const int64_t ahead =
-        job->args->panel_stride ? 4096 / element_bytes(dtype) : SWEEP * b.k_stride;
+
     const float *a[GROUP];
     lane totals[GROUP][TILE_VECTORS];
     UNROLL
@@ -71,7 +71,7 @@ LANE_FN void sweep_panel(hst_dtype dtype, int rows, const skinny_job *job, int64
         memcpy(totals[i], sums + (first_row + i) * MOST_COLUMNS, sizeof totals[i]);
     }
     for (int64_t k = 0; k < b.k; k++) {
-        prefetch_run(weights, k * b.k_stride + ahead, PANEL);
+        prefetch_run(weights, (k + SWEEP) * b.k_stride, PANEL);
         UNROLL
         for (int64_t j = 0; j < TILE_VECTORS; j++) {
             if (j * LANES >= b.count) break;
@@ -104,13 +104,13 @@ LANE_FN void multiply_piece(hst_dtype dtype, bool paired, const skinny_job *job,
 LANE_FN void multiply_columns(hst_dtype dtype, bool paired, const skinny_job *job, span columns,
                               float *sums) {
     const gemm_args *g = job->args;
-    /* Each order reads b as it lies: a whole line or packed panel at a time, or else a few rows. */
-    const int64_t width = job->along ? LINES : PANEL,
-                  depth = job->along || g->panel_stride ? g->k : SWEEP;
+    /* Each order reads b as it lies: whole lines at a time, or else a few rows. */
+    const int64_t width = job->along ? LINES : PANEL, depth = job->along ? g->k : SWEEP;
     for (int64_t k = 0; k < g->k; k += depth) {
         for (int64_t column = columns.first; column < columns.end; column += width) {
-            const operand b = panel_at(g, (span){column, min64(column + width, columns.end)},
-                                       (span){k, min64(k + depth, g->k)});
+            const operand b =
+                operand_at(&g->b, 0, false, (span){column, min64(column + width, columns.end)},
+                           (span){k, min64(k + depth, g->k)});
             multiply_piece(dtype, paired, job, b, k, sums + (column - columns.first));
         }
     }
@@ -141,6 +141,7 @@ static void pack_task(const void *argument, int64_t task, int worker) {
 }
 
 hst_status ISA(skinny_gemm)(hst_device *device, const gemm_args *g) {
+
     skinny_job job = {g, .along = g->b.row_stride == 1};
     job.paired = job.along && are_paired(g->a.dtype, g->b.dtype);
     block *scratch = device_take(device, packed_rows_size(g->m, g->k) * sizeof(float));
@@ -150,7 +151,7 @@ hst_status ISA(skinny_gemm)(hst_device *device, const gemm_args *g) {
 
     /* A sweep wants long rows; otherwise, small tasks share out best. */
     int64_t columns = ceil_div(TASK_BYTES, g->k * element_bytes(g->b.dtype));
-    if (!job.along && !g->panel_stride) {
+    if (!job.along) {
         const int64_t tasks = round_up(ceil_div(g->n, MOST_COLUMNS), device->threads.count);
         columns = max64(columns, ceil_div(g->n, tasks));
     }

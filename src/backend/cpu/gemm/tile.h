@@ -90,6 +90,7 @@ LANE_FN lane multiply_add(bool paired, lane a, lane b, lane sum) {
 LANE_FN lane words_along(bool paired, buffer from, int64_t index, int64_t n) {
 #if HAS_PAIR_DOT
     if (paired && from.dtype == HST_BF16) return load_pairs((uint16_t *)from.data + index, n);
+    if (paired && from.dtype == HST_E4M3) return load_e4m3_pairs((uint8_t *)from.data + index, n);
     if (paired)
         return pairs_from(load_weights(from, index, n),
                           n > LANES ? load_weights(from, index + LANES, n - LANES) : lane_of(0));

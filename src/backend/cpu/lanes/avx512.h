@@ -121,6 +121,28 @@ LANE_FN lane load_pairs(const uint16_t *from, int64_t n) {
     if (n >= 2L * LANES) return _mm512_loadu_ps(from);
     return (lane)_mm512_maskz_loadu_epi16(first_bits(n), from);
 }
+
+/* By a table of the 128 magnitudes, in a third of the instructions that the way through fp32 takes.
+ */
+LANE_FN lane load_e4m3_pairs(const uint8_t *from, int64_t n) {
+#define NORMAL(code) (0x3C00 + ((code) << 4))
+#define FOUR(code) NORMAL(code), NORMAL((code) + 1), NORMAL((code) + 2), NORMAL((code) + 3)
+#define TWELVE(code) FOUR(code), FOUR((code) + 4), FOUR((code) + 8)
+    _Alignas(CACHE_LINE) static const uint16_t magnitudes[128] = {
+        0,          0x3B00,      0x3B80,      0x3BC0,      0x3C00,      0x3C20,
+        0x3C40,     0x3C60,      TWELVE(8),   TWELVE(20),  TWELVE(32),  TWELVE(44),
+        TWELVE(56), TWELVE(68),  TWELVE(80),  TWELVE(92),  TWELVE(104), FOUR(116),
+        FOUR(120),  NORMAL(124), NORMAL(125), NORMAL(126), 0x7FC0};
+    const __m512i *table = (const __m512i *)magnitudes;
+    const __m512i codes =
+        _mm512_cvtepi8_epi16(n >= 2L * LANES ? _mm256_loadu_si256((const void *)from)
+                                             : _mm256_maskz_loadu_epi8(first_bits(n), from));
+    const __m512i size =
+        _mm512_mask_blend_epi16(_mm512_test_epi16_mask(codes, _mm512_set1_epi16(64)),
+                                _mm512_permutex2var_epi16(table[0], codes, table[1]),
+                                _mm512_permutex2var_epi16(table[2], codes, table[3]));
+    return (lane)((ulane)size | ((ulane)codes & 0x80008000U));
+}
 #endif
 
 /* Four perfect shuffles of the rows make a transpose. */
