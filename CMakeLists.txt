@@ -3,6 +3,7 @@ project(halfstep VERSION 0.1.0 LANGUAGES C)
 
 string(COMPARE EQUAL "${CMAKE_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}" is_top_level)
 option(HALFSTEP_OPENMP "Use OpenMP for threads, if it is found" ON)
+option(HALFSTEP_LM "Build libhalfstep_lm and the command, which need jansson and xxHash" ${is_top_level})
 option(HALFSTEP_CUDA "Build the CUDA plug-in" OFF)
 option(HALFSTEP_TESTS "Build the C tests, which need cmocka" OFF)
 option(HALFSTEP_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
@@ -90,20 +91,10 @@ if(HALFSTEP_CUDA)
   add_subdirectory(src/backend/cuda)
 endif()
 
-# ---- libhalfstep_lm and the command
-
-file(GLOB lm_sources CONFIGURE_DEPENDS src/io/*.c src/lm/*.c)
-add_library(halfstep_lm SHARED ${lm_sources})
-add_library(halfstep::lm ALIAS halfstep_lm)
-target_include_directories(halfstep_lm PRIVATE src)
-target_link_libraries(halfstep_lm PUBLIC halfstep PRIVATE m)
-
-file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.c)
-add_executable(halfstep_cli ${cli_sources})
-set_target_properties(halfstep_cli PROPERTIES OUTPUT_NAME halfstep)
-target_link_libraries(halfstep_cli PRIVATE halfstep_lm m)
-
 include(cmake/install.cmake)
+if(HALFSTEP_LM)
+  include(cmake/lm.cmake)
+endif()
 
 if(is_top_level AND OpenMP_C_FOUND)
   add_executable(limits EXCLUDE_FROM_ALL bench/limits.c)

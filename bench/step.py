@@ -14,8 +14,15 @@ from binding import DTYPES, address, c, ffi, made, ok, open_device
 from reference_gpt2 import GPT2
 
 TURNS = 5
-# The gradient is read twice. The master, both moments and a 16-bit weight are read and written.
-BYTES_MOVED = {torch.float32: 2 * 4 + 2 * 12, torch.bfloat16: 2 * 2 + 2 * 12 + 2 * 2}
+# The weights' dtype, the storages, and the bytes of state for each weight, that weight included.
+STORAGES = {
+    "fp32": (torch.float32, c.HST_WEIGHTS_FP32, c.HST_MOMENTS_FP32, 12),
+    "bf16 with masters": (torch.bfloat16, c.HST_WEIGHTS_MASTER, c.HST_MOMENTS_FP32, 14),
+    "split": (torch.bfloat16, c.HST_WEIGHTS_SPLIT, c.HST_MOMENTS_FP32, 12),
+    "stochastic": (torch.bfloat16, c.HST_WEIGHTS_STOCHASTIC, c.HST_MOMENTS_FP32, 10),
+    "split, bf16 moments": (torch.bfloat16, c.HST_WEIGHTS_SPLIT, c.HST_MOMENTS_BF16, 8),
+    "stochastic, 8-bit moments": (torch.bfloat16, c.HST_WEIGHTS_STOCHASTIC, c.HST_MOMENTS_8BIT, 4),
+}
 
 
 def milliseconds(run: Callable[[], object], device: str) -> float:
@@ -52,12 +59,14 @@ def pytorch_step(weights: list[torch.Tensor], gradients: list[torch.Tensor]) -> 
     return step
 
 
-def compare(title: str, counts: list[int], dtype: torch.dtype, where: str) -> None:
+def compare(title: str, counts: list[int], storage: str, where: str) -> None:
+    dtype, weight_storage, moment_storage, state_bytes = STORAGES[storage]
     weights, gradients = (
         [torch.randn(n, dtype=dtype, device=where) for n in counts] for _ in range(2)
     )
     device = open_device(where)
-    policy = ffi.new("hst_policy *", c.hst_policy_for(DTYPES[dtype]))
+    policy = ffi.new("hst_policy *", c.hst_policy_at(c.HST_O2, DTYPES[dtype]))
+    policy.weights, policy.moments = weight_storage, moment_storage
     policy.max_grad_norm = 1
     optimizer = made(c.hst_optimizer_new(device, policy, ffi.NULL))
     for index, (w, g) in enumerate(zip(weights, gradients, strict=True)):
@@ -75,8 +84,8 @@ def compare(title: str, counts: list[int], dtype: torch.dtype, where: str) -> No
 
     ours, theirs, copying = map(statistics.median, zip(*turns, strict=True))
     ratio = statistics.median(turn[1] / turn[0] for turn in turns)
-    rate, limit = sum(counts) * BYTES_MOVED[dtype] / ours / 1e6, 2 * source.nbytes / copying / 1e6
-    storage = "fp32" if dtype == torch.float32 else "bf16 with masters"
+    moved = 2 * (dtype.itemsize + state_bytes)  # gradients are read twice; state, read and written
+    rate, limit = sum(counts) * moved / ours / 1e6, 2 * source.nbytes / copying / 1e6
     times = f"{ours:.3f} | {theirs:.3f} | {ratio:.2f}x"
     print(f"| {title} | {storage} | {times} | {rate:.0f} of {limit:.0f} |")
 
@@ -93,8 +102,8 @@ def main() -> None:
         ("GPT-2's 124M", gpt2),
         ("448 small tensors", [64, 256, 1024, 16384] * 112),
     ]:
-        for dtype in BYTES_MOVED:
-            compare(title, counts, dtype, where)
+        for storage in STORAGES:
+            compare(title, counts, storage, where)
 
 
 if __name__ == "__main__":

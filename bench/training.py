@@ -96,7 +96,13 @@ def time_halfstep(case: Case, precision: str, device: str, threads: int) -> floa
             "eval-every": 0,
             "out": folder,
         }
-        command = [BUILD / "halfstep", "train", text, *(f"--{k}={v}" for k, v in options.items())]
+        command = [
+            BUILD / "halfstep",
+            "train",
+            text,
+            "--no-save",
+            *(f"--{k}={v}" for k, v in options.items()),
+        ]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         lines = [json.loads(line) for line in Path(folder, "log.jsonl").read_text().splitlines()]
     return statistics.median(line["ms"] for line in lines[WARMUP:-1] if not line["skipped"])

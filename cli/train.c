@@ -1,191 +1,212 @@
 /* halfstep train */
 #include "cli.h"
-#include "log.h"
-#include "options.h"
+#include "run_folder.h"
+#include "settings.h"
+#include "summary.h"
 #include "terminal.h"
 
 #include <inttypes.h>
 #include <math.h>
-#include <stdlib.h>
+#include <signal.h>
 #include <string.h>
 
 typedef struct {
-    const char *file, *out, *precision;
-    hst_device_options device_options;
-    hst_lm_options options;
-    int64_t eval_every;
-    int sample_bytes;
-
+    train_settings settings;
     hst_device *device;
     hst_lm_run *run;
-    run_log log;
+    hst_trainer *trainer;
+    run_folder folder;
 
-    hst_step_report report;
+    int64_t step, first_step; /* taken so far, and before this process */
     double step_seconds, held_out_loss;
-    float lowest_scale, highest_scale;
-    const char *last_culprit;
+    hst_step_report report, last_overflow;
 } training;
 
-static hst_status parse(training *t, int argc, char **argv) {
-    hst_lm_options *o = &t->options;
-    int64_t seed = (int64_t)o->seed;
-    const cli_option options[] = {
-        {"model", "NAME", "tiny, small or gpt2-124m", .text = &o->model},
-        {"precision", "P", "fp32, bf16 or fp16 (the fastest that is safe on the device)",
-         .text = &t->precision},
-        {"batch", "N", "sequences per step", .small = &o->batch, .minimum = 1},
-        {"seq", "N", "tokens per sequence", .small = &o->length, .minimum = 1},
-        {"steps", "N", "steps to train for", .large = &o->steps, .minimum = 1},
-        {"lr", "RATE", "peak learning rate", .real = &o->learning_rate},
-        {"dropout", "P", "dropout probability", .real = &o->dropout},
-        {"seed", "N", "fixes the weights, batches and dropout", .large = &seed},
-        {"eval-every", "N", "steps between evaluations; 0 for the last only",
-         .large = &t->eval_every},
-        {"sample", "N", "bytes for the model to write at the end", .small = &t->sample_bytes},
-        {"device", "NAME", "cpu, cuda or cuda:N", .text = &t->device_options.name},
-        {"deterministic", "", "repeat bit for bit on a GPU too, a little slower",
-         .flag = &t->device_options.deterministic},
-        {"threads", "N", "CPU threads (one per core)", .small = &t->device_options.threads,
-         .minimum = 1},
-        {"out", "DIR", "folder for log.jsonl (the first free runs/N)", .text = &t->out},
-    };
-    const cli_syntax syntax = {
-        "FILE",
-        "Trains a GPT from scratch on the bytes of a text file, with the last tenth held out.",
-        options, sizeof options / sizeof options[0]};
-    HST_TRY(parse_arguments(&syntax, argc, argv, &t->file));
-    o->seed = (uint64_t)seed;
-    if (t->precision && hst_dtype_parse(t->precision, &o->precision) != HST_OK)
-        return hst_fail(HST_INVALID, "--precision takes fp32, bf16 or fp16, not \"%s\"",
-                        t->precision);
-    return HST_OK;
+static volatile sig_atomic_t stop_signal;
+
+static void ask_to_stop(int number) { stop_signal = number; }
+
+/* The first signal ends the run after its step. A second of the same kind ends it at once. */
+static void catch_signals(void) {
+    const struct sigaction action = {.sa_handler = ask_to_stop,
+                                     .sa_flags = SA_RESETHAND | SA_RESTART};
+    sigaction(SIGINT, &action, NULL);
+    sigaction(SIGTERM, &action, NULL);
+    signal(SIGXFSZ, SIG_IGN); /* so that a limit on file sizes is an error like a full disk */
+}
+
+static hst_status save(training *t) {
+    if (t->settings.no_save) return HST_OK;
+    run_position position = {t->step, 0, hst_lm_run_describe(t->run).text_hash};
+    HST_TRY(sync_log(&t->folder, &position.log_bytes));
+    char *notes = notes_for(&t->settings, position);
+    const hst_status status =
+        notes ? hst_checkpoint_save(t->trainer, checkpoint_in(t->folder.name).text, notes)
+              : hst_error_status();
+    free(notes);
+    return status;
+}
+
+static hst_status resume(training *t) {
+    const train_settings *s = &t->settings;
+    run_position position;
+    HST_TRY(position_in_notes(s, &position));
+    if (position.text_hash != hst_lm_run_describe(t->run).text_hash)
+        return hst_fail(HST_INVALID, "%s is not the text that the run in %s began with", s->file,
+                        s->resume);
+    HST_TRY(hst_checkpoint_load(t->trainer, checkpoint_in(s->resume).text));
+    t->step = t->first_step = position.step;
+    return reopen_folder(&t->folder, s->resume, position.log_bytes);
+}
+
+static void print_header(const training *t, const hst_device_info *device) {
+    const train_settings *s = &t->settings;
+    const hst_lm_run_info run = hst_lm_run_describe(t->run);
+    const bool is_default =
+        !s->precision && !s->policy_file && !s->resume && s->lm.policy.forward != HST_FP32;
+    printf("model      %s, %.2fM parameters\n", s->lm.model, (double)run.parameters / 1e6);
+    print_policy(&s->lm.policy, is_default ? " (the default on this device)" : "");
+    printf("device     %s: %s", s->device.name, device->description);
+    if (device->threads) printf(", %d thread%s", device->threads, device->threads == 1 ? "" : "s");
+    printf("\ntext       %" PRId64 " bytes to train on, %" PRId64 " held out, %" PRId64
+           " of them evaluated\nfolder     ",
+           run.training_tokens, run.held_out_tokens, run.evaluated_tokens);
+    print_text(t->folder.name, strlen(t->folder.name));
+    if (s->resume) printf(", resumed after step %" PRId64, t->step);
+    puts("\n");
 }
 
 static hst_status start(training *t) {
+    train_settings *s = &t->settings;
     hst_device_info device;
-    t->device = hst_device_new(&t->device_options);
+    t->device = hst_device_new(&s->device);
     if (!t->device) return hst_error_status();
     HST_TRY(hst_device_query(t->device, &device));
-    if (!t->precision) t->options.precision = device.fastest_dtype;
-    t->run = hst_lm_run_new(t->device, t->file, &t->options);
+    if (!s->resume) HST_TRY(choose_policy(s, device.fastest_dtype));
+    t->run = hst_lm_run_new(t->device, s->file, &s->lm);
     if (!t->run) return hst_error_status();
-    HST_TRY(open_log(&t->log, t->out));
-
-    const hst_lm_run_info run = hst_lm_run_describe(t->run);
-    printf("model      %s, %.2fM parameters\n", t->options.model, (double)run.parameters / 1e6);
-    printf("precision  %s%s\n", hst_dtype_name(t->options.precision),
-           t->precision ? "" : " (the default on this device)");
-    printf("device     %s: %s", t->device_options.name, device.description);
-    if (device.threads) printf(", %d thread%s", device.threads, device.threads == 1 ? "" : "s");
-    printf("\ntext       %" PRId64 " bytes to train on, %" PRId64 " held out, %" PRId64
-           " of them evaluated\n",
-           run.training_tokens, run.held_out_tokens, run.evaluated_tokens);
-    fputs("log        ", stdout);
-    print_text(t->log.path, strlen(t->log.path));
-    puts("\n");
-    return HST_OK;
+    t->trainer = hst_lm_run_trainer(t->run);
+    HST_TRY(s->resume ? resume(t) : create_folder(&t->folder, s->out));
+    print_header(t, &device);
+    catch_signals();
+    /* So that a run killed before its first save can be resumed like any other. */
+    return s->save_every && !s->resume ? save(t) : HST_OK;
 }
 
-static double tokens_per_second(const training *t, int64_t steps) {
-    return (double)steps * t->options.batch * t->options.length / t->step_seconds;
+static double tokens_per_second(const training *t) {
+    const hst_lm_options *o = &t->settings.lm;
+    return (double)(t->step - t->first_step) * o->batch * o->accumulate * o->length /
+           t->step_seconds;
 }
 
-static void show_step(const training *t, int64_t step) {
-    const int64_t steps = t->options.steps;
-    const int64_t left = (int64_t)(t->step_seconds / (double)step * (double)(steps - step));
+static void show_step(const training *t) {
+    const int64_t steps = t->settings.lm.steps;
+    const int64_t left =
+        (int64_t)(t->step_seconds / (double)(t->step - t->first_step) * (double)(steps - t->step));
     char line[160];
     snprintf(line, sizeof line,
              "step %" PRId64 "/%" PRId64 "  loss %.4f  scale %.10g  %.0f tokens/s  %" PRId64
              ":%02d:%02d left",
-             step, steps, t->report.loss, t->report.scale, tokens_per_second(t, step), left / 3600,
+             t->step, steps, t->report.loss, t->report.scale, tokens_per_second(t), left / 3600,
              (int)(left / 60 % 60), (int)(left % 60));
-    show_progress(line, step == 1 || step == steps || step % (steps < 100 ? 10 : 100) == 0);
+    show_progress(line, t->step == t->first_step + 1 || t->step == steps ||
+                            t->step % (steps < 100 ? 10 : 100) == 0);
 }
 
-static hst_status take_step(training *t, int64_t step) {
+static hst_status leave_mixed_precision(hst_trainer *trainer) {
+    hst_policy policy = *hst_trainer_policy(trainer);
+    policy.forward = policy.backward = HST_FP32;
+    policy.layer_count = 0;
+    if (policy.parameters != HST_FP16)
+        policy.scaler = hst_scaler_defaults(HST_FP32); /* fp16 gradients still need theirs */
+    return hst_trainer_set_policy(trainer, &policy);
+}
+
+static hst_status take_step(training *t) {
+    if (t->settings.mixed_until && t->step == t->settings.mixed_until)
+        HST_TRY(leave_mixed_precision(t->trainer));
     const double began = seconds_now();
-    const hst_status status = hst_lm_run_step(t->run, &t->report);
+    const hst_status status = hst_lm_run_step(t->run, ++t->step, &t->report);
     const double seconds = seconds_now() - began;
     if (status != HST_OK && status != HST_STALLED) return status;
-    HST_TRY(log_step(&t->log, step, &t->report, 1e3 * seconds));
-
+    HST_TRY(log_step(&t->folder, t->step, &t->report, 1e3 * seconds));
     t->step_seconds += seconds;
-    t->lowest_scale = fminf(t->lowest_scale, t->report.scale);
-    t->highest_scale = fmaxf(t->highest_scale, t->report.scale);
-    if (t->report.culprit) t->last_culprit = t->report.culprit;
-    show_step(t, step);
+    if (t->report.culprit || t->report.overflow.pass) t->last_overflow = t->report;
+    show_step(t);
     return status;
 }
 
-static hst_status evaluate(training *t, int64_t step) {
+static hst_status evaluate(training *t) {
     HST_TRY(hst_lm_run_evaluate(t->run, &t->held_out_loss));
     clear_progress();
-    printf("step %" PRId64 "  val_loss %.4f\n", step, t->held_out_loss);
-    return log_evaluation(&t->log, step, t->held_out_loss);
+    printf("step %" PRId64 "  val_loss %.4f\n", t->step, t->held_out_loss);
+    return t->step > t->first_step ? log_evaluation(&t->folder, t->step, t->held_out_loss) : HST_OK;
 }
 
 static hst_status print_sample(const training *t) {
-    if (t->sample_bytes == 0) return HST_OK;
-    char *bytes = malloc(t->sample_bytes);
+    const int count = t->settings.sample_bytes;
+    if (count == 0) return HST_OK;
+    char *bytes = malloc(count);
     if (!bytes) return hst_fail(HST_OUT_OF_MEMORY, "out of memory for the sample");
-    hst_status status = hst_lm_run_sample(t->run, bytes, t->sample_bytes);
+    hst_status status = hst_lm_run_sample(t->run, bytes, count);
     if (status == HST_OK) {
         puts("\n--- sample ---");
-        print_text(bytes, t->sample_bytes);
+        print_text(bytes, count);
         puts("\n--------------");
     }
     free(bytes);
     return status;
 }
 
-static hst_status print_summary(const training *t) {
+static hst_status finish(training *t) {
     hst_device_info device;
-    HST_TRY(hst_device_query(t->device, &device));
-    if (t->options.precision == HST_FP32)
-        puts("\nprecision  fp32 throughout");
-    else
-        printf(
-            "\nprecision  %s products and activations; fp32 master weights, residuals and sums\n",
-            hst_dtype_name(t->options.precision));
-    printf("steps      %" PRId64 " applied, %" PRId64 " skipped for overflow",
-           t->report.applied_steps, t->report.skipped_steps);
-    if (t->last_culprit) printf(" (last in %s)", t->last_culprit);
-    printf("\nloss scale %.10g at the end, between %.10g and %.10g\n", t->report.scale,
-           t->lowest_scale, t->highest_scale);
-    printf("speed      %.0f tokens/s, in %.0f MiB\n", tokens_per_second(t, t->options.steps),
-           (double)device.peak_bytes / 0x1p20);
-    printf("val_loss   %.4f\n", t->held_out_loss);
-    return HST_OK;
-}
-
-static hst_status train(training *t) {
-    HST_TRY(start(t));
-    for (int64_t step = 1; step <= t->options.steps; step++) {
-        HST_TRY(take_step(t, step));
-        if (step == t->options.steps || (t->eval_every && step % t->eval_every == 0))
-            HST_TRY(evaluate(t, step));
-    }
+    if (t->step == t->first_step) HST_TRY(evaluate(t)); /* it had already finished */
     if (!isfinite(t->held_out_loss))
         return hst_fail(
             HST_STALLED,
             "training has diverged: the held-out loss is not finite; lower the learning rate");
     HST_TRY(print_sample(t));
-    return print_summary(t);
+    HST_TRY(hst_device_query(t->device, &device));
+    putchar('\n');
+    print_policy(hst_trainer_policy(t->trainer), "");
+    HST_TRY(print_health(t->trainer, &t->last_overflow));
+    if (t->step > t->first_step)
+        printf("speed      %.0f tokens/s, in %.0f MiB\n", tokens_per_second(t),
+               (double)device.peak_bytes / 0x1p20);
+    printf("val_loss   %.4f\n", t->held_out_loss);
+    return HST_OK;
+}
+
+static bool is_due(const training *t, int64_t interval) {
+    return t->step == t->settings.lm.steps || (interval && t->step % interval == 0);
+}
+
+static hst_status train(training *t) {
+    HST_TRY(start(t));
+    for (bool stops = false; t->step < t->settings.lm.steps && !stops;) {
+        HST_TRY(take_step(t));
+        if (is_due(t, t->settings.eval_every)) HST_TRY(evaluate(t));
+        stops = stop_signal != 0;
+        if (stops || is_due(t, t->settings.save_every)) HST_TRY(save(t));
+    }
+    if (t->step == t->settings.lm.steps) return finish(t);
+    clear_progress();
+    printf("stopped after step %" PRId64 "%s\n", t->step,
+           t->settings.no_save ? "" : ", and saved: --resume goes on from here");
+    return HST_OK;
 }
 
 hst_status train_command(int argc, char **argv) {
-    training t = {
-        .device_options = hst_device_defaults(),
-        .options = hst_lm_defaults(),
-        .eval_every = 250,
-        .lowest_scale = INFINITY,
-    };
-    HST_TRY(parse(&t, argc, argv));
-    if (!t.file) return HST_OK;
-    hst_status status = train(&t);
+    training t = {0};
+    hst_status status = read_settings(&t.settings, argc, argv);
+    if (status == HST_OK && t.settings.file) status = train(&t);
     clear_progress();
-    close_log(&t.log);
+    close_folder(&t.folder);
     hst_lm_run_free(t.run);
     hst_device_free(t.device);
+    free_settings(&t.settings);
+    /* Dying of the signal tells a shell or a scheduler that the run is not done. */
+    if (status == HST_OK && stop_signal && t.step < t.settings.lm.steps && fflush(stdout) == 0)
+        raise(stop_signal);
     return status;
 }

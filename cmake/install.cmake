@@ -1,15 +1,11 @@
-# Headers, libraries, the command, a pkg-config file and a CMake package.
+# Headers, libraries, a pkg-config file and a CMake package.
 include(CMakePackageConfigHelpers)
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/halfstep)
 
-file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
-set_target_properties(halfstep_cli PROPERTIES INSTALL_RPATH "$ORIGIN/${bin_to_lib}")
-set_target_properties(halfstep_lm PROPERTIES INSTALL_RPATH "$ORIGIN" EXPORT_NAME lm)
 set_target_properties(halfstep_static PROPERTIES EXPORT_NAME static)
 
 install(DIRECTORY include/halfstep TYPE INCLUDE)
-install(TARGETS halfstep_cli)
-install(TARGETS halfstep halfstep_static halfstep_lm EXPORT targets)
+install(TARGETS halfstep halfstep_static EXPORT targets)
 install(EXPORT targets NAMESPACE halfstep:: FILE halfstep-targets.cmake DESTINATION ${package_folder})
 
 # Paths are relative to the file, so that `--prefix` can be given at install time.

@@ -55,7 +55,7 @@ static hst_status train(hst_context *context, hst_trainer *trainer, hst_step_rep
 
 int main(void) {
     hst_trainer_options options = hst_trainer_defaults(HST_FP16);
-    options.optimizer.learning_rate = 0.01F;
+    options.optimizer.group.learning_rate = 0.01F;
     hst_device *device = hst_device_new(NULL);
     hst_context *context = hst_context_new(device, 1);
     hst_trainer *trainer = hst_trainer_new(context, &options);

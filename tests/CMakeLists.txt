@@ -15,7 +15,7 @@ endfunction()
 
 add_programs(kernels kernels_ halfstep "${instruction_sets}")
 add_programs(../examples example_ halfstep default) # they check their own results
-if(CMAKE_CROSSCOMPILING)
+if(NOT HALFSTEP_LM)
   return()
 endif()
 

@@ -67,7 +67,8 @@ static inline int close_context(void **state) {
 }
 
 #define TEST(name) static void name(__attribute__((unused)) void **state)
-#define CASE(name) cmocka_unit_test_setup_teardown(name, open_context, close_context)
+#define CASE_ENDING(name, teardown) cmocka_unit_test_setup_teardown(name, open_context, teardown)
+#define CASE(name) CASE_ENDING(name, close_context)
 
 /* Exits with ctest's code for a skip if the machine lacks the target. */
 static inline void choose_target(int argc, char **argv) {

@@ -65,6 +65,34 @@ def test_training_learns_and_logs(folder, precision):
     assert "\r" not in output and "\033" not in output
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--opt-level O2 --precision fp16 --scaler adaptive",
+        "--opt-level O2 --weights split --moments bf16",
+        "--opt-level O3 --moments 8bit",
+        "--opt-level O3 --precision fp16 --clip-value 0.5",
+        "--precision fp16 --keep-fp32 attention,h.1.mlp --mixed-until 10",
+        "--batch 2 --accumulate 2 --precision fp16 --loss-scale 1e9",
+    ],
+)
+def test_every_setting_follows_fp32(folder, options):
+    common = ["--steps", "20", "--batch", "4", "--seq", "32", "--no-save"]
+    expected = losses(train(folder, "a", *common, "--opt-level", "O0")[1])
+    assert losses(train(folder, "b", *common, *options.split())[1]) == pytest.approx(
+        expected, abs=0.02
+    )
+
+
+def test_a_scale_that_is_too_high_loses_no_batch(folder):
+    options = [*QUICK, "--precision", "fp16", "--loss-scale", "4294967296"]
+    output, (first, *_) = train(folder, "a", *options)
+    assert not first["skipped"] and first["scale"] * 2 ** first["retries"] == 2**32
+    assert first["overflow"] == {"pass": "backward", "op": "linear_cross_entropy", "layer": "wte"}
+    assert f"0 skipped, {first['retries']} retries" in output
+    assert all(line["skipped"] for line in train(folder, "b", *options, "--no-retry")[1][:-1])
+
+
 def test_the_seed_fixes_the_run(folder):
     runs = [losses(train(folder, out, *QUICK, "--seed", out[0])[1]) for out in ("1a", "1b", "2")]
     assert runs[0] == runs[1] != runs[2]
@@ -98,7 +126,7 @@ def test_text_from_a_pipe(folder):
         ("train latin1.txt", "not UTF-8 text (byte 0xE9 at offset 3)"),
         ("train binary.txt", "not UTF-8 text (byte 0x00 at offset 2)"),
         ("train .", "Is a directory"),
-        ("train", "takes one FILE, and got 0"),
+        ("train", "train needs a FILE"),
         ("train text.txt --speed 3", "unknown option --speed"),
         ("train text.txt --steps", "--steps needs a value"),
         ("train text.txt --steps 1e3", 'not "1e3"'),
@@ -113,6 +141,17 @@ def test_text_from_a_pipe(folder):
         ("train text.txt --model gpt2-124m --batch 2000000", "GiB of memory"),
         ("train text.txt --threads 9999", "the limit is 256"),
         ("train text.txt --out text.txt/run", "Not a directory"),
+        ("train text.txt --opt-level O4", "O0, O1, O2 or O3"),
+        ("train text.txt --opt-level O2 --precision fp32", "O2 does not go with fp32"),
+        ("train text.txt --weights split", "fp32 weights go with fp32 parameters"),
+        ("train text.txt --opt-level O2 --precision fp16 --weights split", "need bf16"),
+        ("train text.txt --scaler fast", "fixed, dynamic or adaptive"),
+        ("train text.txt --optimizer lion", "adamw, adam or sgd"),
+        ("train text.txt --momentum 0.9", "except in SGD"),
+        ("train text.txt --keep-fp32 h.4", 'no op or layer "h.4"'),
+        ("train text.txt --policy short.txt", "short.txt: line 1"),
+        ("train text.txt --device cuda:x", "unknown device"),
+        ("train --resume nowhere", "cannot open nowhere/checkpoint.safetensors"),
         ("fit text.txt", 'unknown command "fit"'),
         ("", "no command"),
     ],
@@ -149,8 +188,10 @@ def test_an_earlier_run_is_never_overwritten(folder):
 
 def test_a_stall_stops_the_run_with_its_cause(folder):
     result = halfstep("train", "text.txt", "--precision", "fp16", "--lr", "1e7", "--out", "a")
-    assert result.returncode == 1 and "forward pass overflows" in result.stderr
+    assert result.returncode == 1
+    assert "forward pass overflows on every batch, at " in result.stderr
     last = json.loads((folder / "a/log.jsonl").read_text().splitlines()[-1])
+    assert last["overflow"]["pass"] == "forward" and last["scale"] == 65536
     assert last["skipped"] and last["loss"] is None and last["step"] < 100
 
 

@@ -67,7 +67,7 @@ def recipe(dtype, capture=True):
     options = ffi.new("hst_trainer_options *", c.hst_trainer_defaults(DTYPES[dtype]))
     options.capture = capture
     options.policy.max_grad_norm = 1
-    options.optimizer.weight_decay = 0.1
+    options.optimizer.group.weight_decay = 0.1
     options.optimizer.schedule = [3, 10, 0.1]
     return options
 

@@ -15,6 +15,7 @@ static void start(hst_trainer_options options, hst_dtype dtype, int64_t count) {
     weights = hst_parameter("w", hst_full(context, dtype, HST_SHAPE(count), 1));
     gradients = hst_full(context, HST_FP32, HST_SHAPE(count), 0);
     options.capture = true;
+    options.retries = false;
     trainer = hst_trainer_new(context, &options);
     OK(hst_trainer_add(trainer, weights, HST_NO_DECAY));
 }
@@ -77,7 +78,7 @@ TEST(endless_overflow_is_a_stall_that_changes_no_weight) {
 
 TEST(a_skipped_step_moves_neither_moments_nor_schedule) {
     hst_trainer_options options = hst_trainer_defaults(HST_BF16);
-    options.optimizer.learning_rate = 0.5F;
+    options.optimizer.group.learning_rate = 0.5F;
     options.optimizer.schedule.warmup_steps = 2;
     start(options, HST_FP32, 1);
     step(INFINITY);
@@ -89,17 +90,142 @@ TEST(a_skipped_step_moves_neither_moments_nor_schedule) {
     NEAR(value_of(weights), 0.75, 1e-6); /* Adam's first update is the rate itself */
 }
 
-/* With no momentum and a large epsilon, Adam is SGD at the rate over epsilon. */
-static hst_trainer_options like_sgd(float rate) {
+static hst_trainer_options sgd(float rate) {
     hst_trainer_options options = hst_trainer_defaults(HST_FP32);
-    options.optimizer.beta1 = 0;
-    options.optimizer.epsilon = 0x1p40F;
-    options.optimizer.learning_rate = rate * 0x1p40F;
+    options.optimizer.algorithm = HST_SGD;
+    options.optimizer.group.learning_rate = rate;
     return options;
 }
 
+TEST(sgd_waits_for_an_applied_step_to_move_its_schedule_on) {
+    hst_trainer_options options = sgd(0.5F);
+    options.optimizer.schedule = (hst_schedule){0, 1, 0.5F};
+    start(options, HST_FP32, 1);
+    step(INFINITY);
+    step(1);
+    EXACTLY(value_of(weights), 0.5);
+    assert_int_equal(report.applied_steps, 1);
+    step(1);
+    EXACTLY(value_of(weights), 0.25);
+}
+
+TEST(clipping_by_value_comes_first_and_hides_no_overflow) {
+    hst_trainer_options options = sgd(1);
+    options.policy.scaler.initial_scale = 1024;
+    options.policy.max_grad_value = 4;
+    options.policy.max_grad_norm = 2.5F;
+    start(options, HST_FP32, 2);
+    for (int i = 0; i < 2; i++) {
+        step_with((float[]){1, i ? NAN : -INFINITY});
+        assert_int_equal(report.outcome, HST_STEP_SKIPPED);
+    }
+    step_with((float[]){3, -100});
+    EXACTLY(report.grad_norm, 5);
+    EXACTLY(value_of(hst_slice(weights, 0, 1, 1)), 3);
+}
+
+static void start_stored_as(hst_weight_storage storage, float rate, int64_t count) {
+    hst_trainer_options options = sgd(rate);
+    options.policy = hst_policy_at(HST_O2, HST_BF16);
+    options.policy.weights = storage;
+    start(options, HST_FP32, count);
+}
+
+TEST(every_storage_keeps_updates_too_small_for_bf16) {
+    enum { COUNT = 4099 };
+    static float ones[COUNT];
+    for (int i = 0; i < COUNT; i++) ones[i] = 1;
+    for (hst_weight_storage storage = HST_WEIGHTS_MASTER; storage <= HST_WEIGHTS_STOCHASTIC;
+         storage++) {
+        hst_trainer_free(trainer);
+        start_stored_as(storage, 0x1p-10F, COUNT);
+        for (int i = 0; i < 256; i++) step_with(ones);
+        assert_int_equal(hst_dtype_of(weights), HST_BF16);
+        /* Each stochastic step is 2^-8 one time in four, so the mean has a deviation of 4.3e-4. */
+        NEAR(value_of(hst_sum(hst_to(weights, HST_FP32), 0)), 0.75 * COUNT,
+             storage == HST_WEIGHTS_STOCHASTIC ? 3e-3 : 0);
+        hst_parameter_health health;
+        OK(hst_optimizer_health(hst_trainer_optimizer(trainer), 0, &health));
+        NEAR(health.lost, storage == HST_WEIGHTS_STOCHASTIC ? 0.75 : 0, 0.05);
+    }
+}
+
+TEST(masters_are_read_and_set_exactly) {
+    const float values[] = {1 + 0x1p-20F, -1 - 0x1p-8F, 0x1p-140F, -0.0F, 0x1.FFFFFEp0F};
+    for (hst_weight_storage storage = HST_WEIGHTS_MASTER; storage <= HST_WEIGHTS_SPLIT; storage++) {
+        float back[COUNT_OF(values)];
+        hst_trainer_free(trainer);
+        start_stored_as(storage, 1, COUNT_OF(values));
+        OK(hst_optimizer_set_master(hst_trainer_optimizer(trainer), "w", values, COUNT_OF(values)));
+        OK(hst_optimizer_get_master(hst_trainer_optimizer(trainer), "w", back, COUNT_OF(values)));
+        assert_memory_equal(back, values, sizeof values);
+        EXACTLY(value_of(hst_slice(weights, 0, 1, 1)),
+                storage == HST_WEIGHTS_SPLIT ? -1 - 0x1p-7 : -1);
+
+        OK(hst_write(weights, HST_FP32, (float[COUNT_OF(values)]){0}, COUNT_OF(values)));
+        OK(hst_optimizer_get_master(hst_trainer_optimizer(trainer), "w", back, COUNT_OF(values)));
+        for (int i = 0; i < COUNT_OF(values); i++) assert_true(fabsf(back[i]) < 0x1p-126F);
+    }
+}
+
+TEST(health_counts_gradients_that_underflow_and_updates_that_are_lost) {
+    hst_trainer_options options = sgd(0x1p-20F);
+    start(options, HST_FP16, 4);
+    step_with((float[]){1, 0x1p-20F, 0x1p-30F, 0x1p-10F});
+    hst_parameter_health health;
+    OK(hst_optimizer_health(hst_trainer_optimizer(trainer), 0, &health));
+    EXACTLY(health.underflowed, 0.5);
+    EXACTLY(health.lost, 0.5);
+}
+
+TEST(the_adaptive_scale_settles_on_its_target_and_backs_off) {
+    hst_trainer_options options = sgd(0);
+    options.policy.scaler = hst_scaler_defaults(HST_FP16);
+    options.policy.scaler.strategy = HST_SCALER_ADAPTIVE;
+    start(options, HST_FP32, 1);
+    for (int i = 0; i < 300; i++) step(0x1p-10F);
+    EXACTLY(report.scale, 0x1p23);
+    step(NAN);
+    for (int i = 0; i < 300; i++) step(0x1p-10F);
+    EXACTLY(report.scale, 0x1p22);
+    hst_scaler_stats stats;
+    OK(hst_scaler_get_stats(hst_optimizer_scaler(hst_trainer_optimizer(trainer)), &stats));
+    assert_true(stats.increases == 7 && stats.decreases == 1 && stats.steps_since_overflow == 300);
+    assert_true(stats.lowest_scale == 0x1p16 && stats.highest_scale == 0x1p23);
+    EXACTLY(stats.stability, 8.0 / 601);
+    EXACTLY(stats.overflow_rate, 1.0 / 601);
+}
+
+TEST(micro_batches_are_weighted_by_their_counts) {
+    start(sgd(0.5F), HST_FP32, 1);
+    OK(hst_write(gradients, HST_FP32, &(float){4}, 1));
+    OK(hst_train_accumulate(trainer, dot, NULL, 1));
+    OK(hst_write(gradients, HST_FP32, &(float){0}, 1));
+    OK(hst_train_accumulate(trainer, dot, NULL, 3));
+    FAILS(hst_train_step(trainer, dot, NULL, &report), "waiting for hst_trainer_update");
+    OK(hst_trainer_update(trainer, &report));
+    EXACTLY(report.loss, 1);
+    EXACTLY(value_of(weights), 0.5);
+}
+
+TEST(groups_change_mid_run_and_a_removed_parameter_is_frozen) {
+    start(sgd(0.125F), HST_FP32, 1);
+    hst_optimizer *optimizer = hst_trainer_optimizer(trainer);
+    for (int i = 0; i < 3; i++) step(1);
+    OK(hst_optimizer_set_group(optimizer, HST_NO_DECAY, &(hst_group){0.5F}));
+    FAILS(hst_optimizer_set_group(optimizer, HST_NO_DECAY, &(hst_group){1, .momentum = 0.9F}),
+          "without momentum");
+    for (int i = 0; i < 3; i++) step(1);
+    EXACTLY(value_of(weights), -0.875);
+    OK(hst_trainer_add(trainer, scalar_parameter("other", HST_FP32, 1), HST_DECAY));
+    OK(hst_optimizer_remove(optimizer, "w"));
+    assert_true(hst_optimizer_count(optimizer) == 1 && hst_optimizer_find(optimizer, "other") == 0);
+    step(1);
+    EXACTLY(value_of(weights), -0.875);
+}
+
 TEST(clipping_holds_at_any_magnitude) {
-    hst_trainer_options options = like_sgd(1);
+    hst_trainer_options options = sgd(1);
     options.policy.max_grad_norm = 1;
     start(options, HST_FP32, 2);
     const float sizes[] = {100, 1e19F, 5e37F, 1e-24F, 0};
@@ -128,14 +254,8 @@ TEST(a_zero_gradient_leaves_an_fp16_weight_alone) {
     EXACTLY(value_of(weights), 1);
 }
 
-TEST(a_master_keeps_updates_too_small_for_bf16) {
-    start(like_sgd(0x1p-10F), HST_BF16, 1);
-    for (int i = 0; i < 256; i++) step(1);
-    EXACTLY(value_of(weights), 0.75);
-}
-
 TEST(training_goes_on_from_an_overwritten_weight) {
-    start(like_sgd(0.25F), HST_BF16, 1);
+    start(sgd(0.25F), HST_BF16, 1);
     step(1);
     OK(hst_write(weights, HST_FP32, &(float){8}, 1));
     step(1);
@@ -143,7 +263,7 @@ TEST(training_goes_on_from_an_overwritten_weight) {
 }
 
 TEST(gradients_accumulate_before_they_are_clipped) {
-    hst_trainer_options options = like_sgd(1);
+    hst_trainer_options options = sgd(1);
     options.policy.max_grad_norm = 1;
     options.policy.scaler.initial_scale = 1024;
     start(options, HST_FP32, 1);
@@ -169,7 +289,7 @@ TEST(the_culprit_is_the_last_to_overflow_and_the_unreached_are_left_alone) {
 }
 
 TEST(a_step_after_a_failed_backward_pass_changes_nothing) {
-    start(like_sgd(1), HST_FP32, 1);
+    start(sgd(1), HST_FP32, 1);
     OK(hst_trainer_backward(trainer, hst_affine(weights, 3, 0)));
     FAILS(hst_trainer_backward(trainer, hst_sum(weights, 4)), "no axis 4");
     FAILS(hst_trainer_update(trainer, &report), "a backward pass failed");
@@ -179,7 +299,7 @@ TEST(a_step_after_a_failed_backward_pass_changes_nothing) {
 }
 
 TEST(a_captured_step_follows_what_changes_around_it) {
-    start(like_sgd(0.125F), HST_FP32, 1);
+    start(sgd(0.125F), HST_FP32, 1);
     for (int i = 0; i < 3; i++) step(1);
     /* A gradient from outside the step, then a step by hand, then another tensor for the batch. */
     OK(hst_trainer_backward(trainer, hst_affine(weights, 2, 0)));
@@ -199,7 +319,7 @@ static hst_tensor *lookup(void *indices) {
 }
 
 TEST(a_bad_index_fails_the_step_and_changes_no_weight) {
-    start(like_sgd(0.125F), HST_FP32, 1);
+    start(sgd(0.125F), HST_FP32, 1);
     hst_tensor *index = hst_from(context, HST_I32, HST_SHAPE(1), &(int32_t){0});
     for (int i = 0; i < 3; i++) OK(hst_train_step(trainer, lookup, index, &report));
     OK(hst_write(index, HST_I32, &(int32_t){-7}, 1));
@@ -207,59 +327,31 @@ TEST(a_bad_index_fails_the_step_and_changes_no_weight) {
     NEAR(value_of(weights), 0.625, 1e-6);
 }
 
-static hst_status overflow_elsewhere(void *user, double *squares, int64_t count) {
-    (void)user;
-    squares[count - 1] = INFINITY;
-    return HST_OK;
-}
-
-/* On a CPU device whatever the target, since these buffers are the host's. */
-TEST(raw_buffers_are_checked_and_reduced) {
-    hst_device *cpu = hst_device_new(NULL);
-    hst_optimizer_options options = hst_optimizer_defaults();
-    options.beta2 = 1;
-    assert_null(hst_optimizer_new(cpu, NULL, &options));
-    assert_string_equal(hst_error_message(), "beta2 is 1, but must be in [0, 1)");
-
-    options = hst_optimizer_defaults();
-    options.reduce = overflow_elsewhere;
-    hst_optimizer *optimizer = hst_optimizer_new(cpu, NULL, &options);
-    float w[8] = {1}, g[8] = {1};
-    FAILS(hst_step(optimizer, &report), "no parameters");
-    OK(hst_optimizer_add(optimizer, "a", &(hst_buffers){4, w, .gradients = g}));
-    FAILS(hst_optimizer_add(optimizer, "a", &(hst_buffers){4, w + 4}), "already a parameter \"a\"");
-    FAILS(hst_optimizer_add(optimizer, "b", &(hst_buffers){4, w + 3}),
-          "\"b\" overlap those of \"a\"");
-    FAILS(hst_optimizer_add(optimizer, "b", &(hst_buffers){0, w + 4}), "a count outside");
-    FAILS(hst_optimizer_set_gradients(optimizer, 1, g, HST_FP32), "no parameter 1");
-    OK(hst_step(optimizer, &report));
-    assert_int_equal(report.outcome, HST_STEP_SKIPPED);
-    EXACTLY(w[0], 1);
-    hst_optimizer_free(optimizer);
-    hst_device_free(cpu);
-}
-
-#define STEP_CASE(name) cmocka_unit_test_setup_teardown(name, open_context, finish)
-
 int main(int argc, char **argv) {
     choose_target(argc, argv);
     const struct CMUnitTest tests[] = {
-        STEP_CASE(the_scale_backs_off_and_grows),
-        STEP_CASE(hysteresis_forgives_a_lone_overflow),
-        STEP_CASE(the_scale_stays_under_its_ceiling),
-        STEP_CASE(endless_overflow_is_a_stall_that_changes_no_weight),
-        STEP_CASE(a_skipped_step_moves_neither_moments_nor_schedule),
-        STEP_CASE(clipping_holds_at_any_magnitude),
-        STEP_CASE(an_overflow_in_the_last_element_is_seen),
-        STEP_CASE(a_zero_gradient_leaves_an_fp16_weight_alone),
-        STEP_CASE(a_master_keeps_updates_too_small_for_bf16),
-        STEP_CASE(training_goes_on_from_an_overwritten_weight),
-        STEP_CASE(gradients_accumulate_before_they_are_clipped),
-        STEP_CASE(the_culprit_is_the_last_to_overflow_and_the_unreached_are_left_alone),
-        STEP_CASE(a_step_after_a_failed_backward_pass_changes_nothing),
-        STEP_CASE(a_captured_step_follows_what_changes_around_it),
-        STEP_CASE(a_bad_index_fails_the_step_and_changes_no_weight),
-        STEP_CASE(raw_buffers_are_checked_and_reduced),
+        CASE_ENDING(the_scale_backs_off_and_grows, finish),
+        CASE_ENDING(hysteresis_forgives_a_lone_overflow, finish),
+        CASE_ENDING(the_scale_stays_under_its_ceiling, finish),
+        CASE_ENDING(endless_overflow_is_a_stall_that_changes_no_weight, finish),
+        CASE_ENDING(a_skipped_step_moves_neither_moments_nor_schedule, finish),
+        CASE_ENDING(sgd_waits_for_an_applied_step_to_move_its_schedule_on, finish),
+        CASE_ENDING(clipping_by_value_comes_first_and_hides_no_overflow, finish),
+        CASE_ENDING(every_storage_keeps_updates_too_small_for_bf16, finish),
+        CASE_ENDING(masters_are_read_and_set_exactly, finish),
+        CASE_ENDING(health_counts_gradients_that_underflow_and_updates_that_are_lost, finish),
+        CASE_ENDING(the_adaptive_scale_settles_on_its_target_and_backs_off, finish),
+        CASE_ENDING(micro_batches_are_weighted_by_their_counts, finish),
+        CASE_ENDING(groups_change_mid_run_and_a_removed_parameter_is_frozen, finish),
+        CASE_ENDING(clipping_holds_at_any_magnitude, finish),
+        CASE_ENDING(an_overflow_in_the_last_element_is_seen, finish),
+        CASE_ENDING(a_zero_gradient_leaves_an_fp16_weight_alone, finish),
+        CASE_ENDING(training_goes_on_from_an_overwritten_weight, finish),
+        CASE_ENDING(gradients_accumulate_before_they_are_clipped, finish),
+        CASE_ENDING(the_culprit_is_the_last_to_overflow_and_the_unreached_are_left_alone, finish),
+        CASE_ENDING(a_step_after_a_failed_backward_pass_changes_nothing, finish),
+        CASE_ENDING(a_captured_step_follows_what_changes_around_it, finish),
+        CASE_ENDING(a_bad_index_fails_the_step_and_changes_no_weight, finish),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

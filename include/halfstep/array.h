@@ -36,5 +36,9 @@ static inline hst_array hst_transposed(hst_array x) {
     return array;
 }
 
+/* Copies a contiguous vector's bytes to or from the host, on whatever device it is. */
+HST_API hst_status hst_array_read(hst_array x, void *to_host);
+HST_API hst_status hst_array_write(hst_array x, const void *from_host);
+
 HST_END_DECLS
 #endif

@@ -1,5 +1,5 @@
 /* halfstep: mixed-precision training and inference in C. Link with -lhalfstep.
- * Language models are a second library: see lm.h. */
+ * Files and language models are a second library: see io.h and lm.h. */
 #ifndef HALFSTEP_H
 #define HALFSTEP_H
 
@@ -11,6 +11,7 @@
 #include "ops.h"
 #include "optimizer.h"
 #include "policy.h"
+#include "scaler.h"
 #include "status.h"
 #include "tensor.h"
 #include "trainer.h"

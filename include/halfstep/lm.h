@@ -2,7 +2,7 @@
  *
  *   hst_lm_options options = hst_lm_defaults();
  *   hst_lm_run *run = hst_lm_run_new(device, "input.txt", &options);
- *   for (int64_t step = 0; step < options.steps; step++) hst_lm_run_step(run, &report);
+ *   for (int64_t step = 1; step <= options.steps; step++) hst_lm_run_step(run, step, &report);
  *   hst_lm_run_evaluate(run, &held_out_loss);
  *   hst_lm_run_free(run);
  */
@@ -10,6 +10,7 @@
 #define HALFSTEP_LM_H
 
 #include "halfstep.h"
+#include "io.h"
 
 HST_BEGIN_DECLS
 
@@ -41,18 +42,22 @@ HST_API hst_tensor *hst_gpt2_logits(const hst_gpt2 *model, hst_tensor *tokens, i
 
 /* ---- A training run, from scratch, on the bytes of a UTF-8 text file.
  *
- * AdamW (0.9, 0.99) with a decay of 0.1 on matrices, 100 steps of warm-up (a tenth of a shorter
- * run), a cosine down to a tenth, and a gradient norm limit of 1. The last tenth of the text is
- * held out. A byte-order mark is dropped, and every kind of line end is read as a newline. */
+ * By default: bf16 at O1, AdamW (0.9, 0.99) with a decay of 0.1 on matrices, 100 steps of warm-up
+ * (a tenth of a shorter run), a cosine down to a tenth, and a gradient norm limit of 1. The last
+ * tenth of the text is held out. A byte-order mark is dropped, and every kind of line end is read
+ * as a newline. */
 
 typedef struct hst_lm_run hst_lm_run;
 
 typedef struct {
     const char *model; /* a preset */
-    hst_dtype precision;
-    int batch, length;
+    hst_policy policy;
+    bool retries;                  /* as in hst_trainer_options */
+    int batch, accumulate, length; /* a step has batch * accumulate sequences */
     int64_t steps;
-    float learning_rate, dropout;
+    hst_algorithm algorithm;
+    float learning_rate, weight_decay, momentum, dropout;
+    bool nesterov;
     uint64_t seed;
 } hst_lm_options;
 
@@ -60,6 +65,7 @@ typedef struct {
     int64_t parameters;
     int64_t training_tokens, held_out_tokens;
     int64_t evaluated_tokens; /* all the held-out windows, or a fixed sample if they are many */
+    uint64_t text_hash;
 } hst_lm_run_info;
 
 HST_API hst_lm_options hst_lm_defaults(void);
@@ -70,8 +76,12 @@ HST_API hst_lm_run *hst_lm_run_new(hst_device *device, const char *path,
 HST_API void hst_lm_run_free(hst_lm_run *run);
 HST_API hst_lm_run_info hst_lm_run_describe(const hst_lm_run *run);
 
-/* One step on a random batch. A stall fails with HST_STALLED, and still fills the report. */
-HST_API hst_status hst_lm_run_step(hst_lm_run *run, hst_step_report *report);
+/* For checkpoints, health and the policy. */
+HST_API hst_trainer *hst_lm_run_trainer(const hst_lm_run *run);
+
+/* One step, on the batch that the seed and the step's number give. A stall fails with HST_STALLED,
+ * and still fills the report. */
+HST_API hst_status hst_lm_run_step(hst_lm_run *run, int64_t step, hst_step_report *report);
 
 /* The mean loss per held-out token. */
 HST_API hst_status hst_lm_run_evaluate(hst_lm_run *run, double *loss);

@@ -1,8 +1,8 @@
 /* Differentiable operations. A negative axis counts from the last.
  *
- * Under autocast, products (matmul, linear, dense, attention) run in 16 bits with fp32 sums. exp,
- * log, sqrt, sum, mean, softmax, layer_norm and the losses give fp32. The rest follow their widest
- * input, where a tensor of rank 0 does not count. */
+ * Under autocast the policy gives each op its dtype: see docs/numerics.md. Otherwise an op follows
+ * its widest input, where a tensor of rank 0 does not count. To a policy, dense is "linear" and
+ * causal_attention is "attention". */
 #ifndef HALFSTEP_OPS_H
 #define HALFSTEP_OPS_H
 

@@ -21,7 +21,7 @@
 #ifndef HALFSTEP_TENSOR_H
 #define HALFSTEP_TENSOR_H
 
-#include "device.h"
+#include "policy.h"
 
 HST_BEGIN_DECLS
 
@@ -53,13 +53,17 @@ HST_API void hst_scope_begin(hst_context *context);
 HST_API hst_tensor *hst_scope_end(hst_context *context, hst_tensor *keep);
 
 /* Modes, each in force until the current scope ends. All start on, except autocast. */
-HST_API void hst_autocast(hst_context *context, hst_dtype dtype); /* HST_FP32: off */
-HST_API void hst_set_recording(hst_context *context, bool on);    /* off: no gradients */
-HST_API void hst_set_training(hst_context *context, bool on);     /* off: no dropout */
-HST_API void hst_set_fusion(hst_context *context, bool on);       /* off: primitive ops only */
+HST_API void hst_autocast(hst_context *context, hst_dtype dtype); /* as at O1; HST_FP32: off */
+HST_API void hst_autocast_with(hst_context *context, const hst_policy *policy); /* not copied */
+HST_API void hst_set_recording(hst_context *context, bool on); /* off: no gradients */
+HST_API void hst_set_training(hst_context *context, bool on);  /* off: no dropout */
+HST_API void hst_set_fusion(hst_context *context, bool on);    /* off: primitive ops only */
 
-/* The dtype that autocast gives to products now. */
-HST_API hst_dtype hst_autocast_dtype(const hst_context *context);
+/* Names the layer of the ops that have no parameter to name it, for overrides and for reports. */
+HST_API void hst_set_layer(hst_context *context, const char *name);
+
+/* The dtype that hst_linear would now run in with this weight. */
+HST_API hst_dtype hst_linear_dtype(hst_tensor *weight);
 
 /* New tensors. hst_from copies row-major values from the host. */
 HST_API hst_tensor *hst_from(hst_context *context, hst_dtype dtype, hst_shape shape,

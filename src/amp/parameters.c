@@ -1,5 +1,7 @@
-#include "amp/parameters.h"
+/* An optimizer's parameters: adding, finding, rebinding and removing them, and their masters. */
+#include "amp/optimizer.h"
 
+#include <inttypes.h>
 #include <string.h>
 
 typedef int (*order_fn)(const parameter_record *a, const parameter_record *b);
@@ -8,164 +10,284 @@ static int name_order(const parameter_record *a, const parameter_record *b) {
     return strcmp(a->name, b->name);
 }
 
-/* Ranges that overlap are equal. */
+static bool ends_before(const hst_buffers *a, const hst_buffers *b) {
+    return (uintptr_t)a->weights + a->count * element_bytes(a->weight_dtype) <=
+           (uintptr_t)b->weights;
+}
+
+/* Weights that overlap are equal. */
 static int address_order(const parameter_record *a, const parameter_record *b) {
-    return a->end_byte <= b->first_byte ? -1 : a->first_byte >= b->end_byte;
+    return ends_before(&a->buffers, &b->buffers) ? -1 : ends_before(&b->buffers, &a->buffers);
 }
 
-/* Finds where a record belongs in a sorted index, and returns any that is equal to it. */
-static const parameter_record *find(const parameter_set *set, const int32_t *sorted, order_fn order,
-                                    const parameter_record *wanted, int64_t *position) {
-    *position = 0;
-    for (int64_t end = set->count; *position < end;) {
-        int64_t middle = (*position + end) / 2;
-        int side = order(wanted, &set->records[sorted[middle]]);
-        if (side == 0) return &set->records[sorted[middle]];
-        if (side < 0)
-            end = middle;
-        else
-            *position = middle + 1;
+/* The index of a record that is equal to `wanted`, or -1. `*position` is its place in the first
+ * `count` of a sorted index, or the place where it belongs. */
+static int64_t find(const hst_optimizer *o, const int32_t *sorted, int64_t count, order_fn order,
+                    const parameter_record *wanted, int64_t *position) {
+    for (int64_t first = 0, end = count;;) {
+        *position = (first + end) / 2;
+        if (first == end) return -1;
+        const int side = order(wanted, &o->records[sorted[*position]]);
+        if (side == 0) return sorted[*position];
+        *(side < 0 ? &end : &first) = *position + (side > 0);
     }
-    return NULL;
 }
 
-static void insert(int32_t *sorted, int64_t count, int64_t position) {
+static void insert(int32_t *sorted, int64_t count, int64_t position, int64_t index) {
     memmove(sorted + position + 1, sorted + position, (count - position) * sizeof *sorted);
-    sorted[position] = (int32_t)count;
+    sorted[position] = (int32_t)index;
 }
 
-static hst_status check_buffers(const char *name, const hst_buffers *b) {
+/* Takes an index out, and if `renumbers`, closes the gap in the numbering too. */
+static void withdraw(int32_t *sorted, int64_t count, int64_t index, bool renumbers) {
+    for (int64_t i = 0, kept = 0; i < count; i++)
+        if (sorted[i] != index) sorted[kept++] = sorted[i] - (renumbers && sorted[i] > index);
+}
+
+int64_t hst_optimizer_count(const hst_optimizer *optimizer) { return optimizer->count; }
+
+int64_t hst_optimizer_find(const hst_optimizer *optimizer, const char *name) {
+    int64_t position;
+    return name ? find(optimizer, optimizer->by_name, optimizer->count, name_order,
+                       &(parameter_record){(char *)name}, &position)
+                : -1;
+}
+
+int hst_optimizer_group_of(const hst_optimizer *optimizer, const char *name) {
+    const int64_t index = hst_optimizer_find(optimizer, name);
+    return index < 0 ? -1 : optimizer->records[index].buffers.group;
+}
+
+hst_status hst_locate(const hst_optimizer *optimizer, const char *name, int64_t *index) {
+    *index = hst_optimizer_find(optimizer, name);
+    return *index >= 0 ? HST_OK
+                       : hst_fail(HST_INVALID, "there is no parameter \"%s\"", name ? name : "");
+}
+
+static hst_weight_storage storage_for(const hst_optimizer *o, hst_dtype dtype) {
+    return dtype == HST_FP32                ? HST_WEIGHTS_FP32
+           : o->weights == HST_WEIGHTS_FP32 ? HST_WEIGHTS_MASTER
+                                            : o->weights;
+}
+
+static hst_status check_buffers(const hst_optimizer *o, const char *name, const hst_buffers *b) {
     const char *problem = NULL;
     if (b->count <= 0 || b->count > (int64_t)1 << 40) problem = "a count outside [1, 2^40]";
     if (!b->weights) problem = "no weights";
+    if (storage_for(o, b->weight_dtype) == HST_WEIGHTS_SPLIT && b->weight_dtype != HST_BF16)
+        problem = "split storage, which needs bf16 weights";
     if (!is_computable(b->weight_dtype)) problem = "weights that are not fp32, bf16 or fp16";
     if (b->gradients && !is_computable(b->gradient_dtype))
         problem = "gradients that are not fp32, bf16 or fp16";
     if (b->working && (b->weight_dtype != HST_FP32 || hst_dtype_size(b->working_dtype) != 2))
         problem = "a working copy, which needs fp32 weights and a 16-bit dtype";
+    if (b->group < 0 || b->group >= o->group_count) problem = "a group that does not exist";
     return problem ? hst_fail(HST_INVALID, "parameter \"%s\" has %s", name, problem) : HST_OK;
 }
 
-static bool make_room(parameter_set *set) {
-    heap *host = &set->device->host;
-    return hst_heap_grow(host, &set->records, set->count, sizeof *set->records) &&
-           hst_heap_grow(host, &set->table, set->count, sizeof *set->table) &&
-           hst_heap_grow(host, &set->by_name, set->count, sizeof *set->by_name) &&
-           hst_heap_grow(host, &set->by_address, set->count, sizeof *set->by_address);
+/* Finds a record's place among the first `count` by address. */
+static hst_status place_by_address(const hst_optimizer *o, int64_t count,
+                                   const parameter_record *record, int64_t *position) {
+    const int64_t other = find(o, o->by_address, count, address_order, record, position);
+    if (other < 0) return HST_OK;
+    return hst_fail(HST_INVALID, "the weights of \"%s\" overlap those of \"%s\"", record->name,
+                    o->records[other].name);
 }
 
-/* Makes a parameter's zeroed state, and whichever of its master and working copy it lacks. */
-static hst_status start_state(hst_device *device, const hst_buffers *b, block **state,
-                              step_parameter *p) {
-    enum { LINE_FLOATS = CACHE_LINE / sizeof(float) };
-    _Static_assert(sizeof(step_progress) <= CACHE_LINE, "the progress takes one line");
-    const bool needs_master = b->weight_dtype != HST_FP32;
-    const int64_t padded = round_up(b->count, LINE_FLOATS), zeroed = LINE_FLOATS + 2 * padded;
-    *state = device_take(device, (zeroed + (needs_master ? padded : 0)) * sizeof(float));
-    if (!*state) return HST_OUT_OF_MEMORY;
+static void point_at_weights(step_parameter *p, const hst_buffers *b) {
+    if (p->storage == HST_WEIGHTS_FP32) p->exact = b->weights;
+    p->narrow = p->storage == HST_WEIGHTS_FP32
+                    ? (buffer){b->working, b->working ? b->working_dtype : HST_BF16}
+                    : (buffer){b->weights, b->weight_dtype};
+}
 
-    float *floats = (*state)->data;
-    const buffer weights = {b->weights, b->weight_dtype};
+hst_status hst_refresh_working(hst_optimizer *optimizer, const hst_buffers *b) {
+    if (!b->working) return HST_OK;
+    return hst_map_flat(optimizer->device, MAP_COPY, b->count,
+                        (buffer){b->working, b->working_dtype}, (buffer){b->weights, HST_FP32});
+}
+
+/* State starts as zeros, a master too: it is no rounding of its weight, so it takes that value. */
+static hst_status start_state(hst_optimizer *o, parameter_record *record, step_parameter *p) {
+    enum { PROGRESS, EXACT, MEANS, SQUARES, BASES, PARTS };
+    const hst_buffers *b = &record->buffers;
+    const bool is_sgd = o->options.algorithm == HST_SGD;
     *p = (step_parameter){
-        .count = b->count,
-        .master = needs_master ? floats + zeroed : b->weights,
-        .mean = floats + LINE_FLOATS,
-        .square = floats + LINE_FLOATS + padded,
-        .progress = (*state)->data,
-        .gradient = {(void *)b->gradients, b->gradient_dtype},
-        .working = needs_master ? weights : (buffer){b->working, b->working_dtype},
-        .working_leads = needs_master,
-        .decays = !b->no_decay,
+        .count = b->count, .storage = storage_for(o, b->weight_dtype), .seed = o->options.seed};
+    const int64_t sizes[PARTS] = {
+        sizeof(step_progress),
+        b->count * (p->storage == HST_WEIGHTS_MASTER  ? 4
+                    : p->storage == HST_WEIGHTS_SPLIT ? 2
+                                                      : 0),
+        is_sgd && o->groups[b->group].momentum == 0 ? 0 : moment_bytes(o, b->count),
+        is_sgd ? 0 : moment_bytes(o, b->count),
+        base_count(o, b->count) * 4,
     };
-    HST_TRY(hst_map_flat(device, MAP_FILL, zeroed, (buffer){floats, HST_FP32}, (buffer){0}));
-    const buffer copy = needs_master ? (buffer){p->master, HST_FP32} : p->working;
-    return copy.data ? hst_map_flat(device, MAP_COPY, b->count, copy, weights) : HST_OK;
+    int64_t bytes = 0;
+    for (int i = 0; i < PARTS; i++) bytes += round_up(sizes[i], CACHE_LINE);
+    record->state = device_take(o->device, bytes);
+    if (!record->state) return HST_OUT_OF_MEMORY;
+
+    char *parts[PARTS], *next = record->state->data;
+    for (int i = 0; i < PARTS; next += round_up(sizes[i++], CACHE_LINE))
+        parts[i] = sizes[i] ? next : NULL;
+    p->progress = (step_progress *)parts[PROGRESS], p->exact = parts[EXACT];
+    p->moments[MEAN] = parts[MEANS], p->moments[SQUARE] = parts[SQUARES],
+    p->bases = (uint32_t *)parts[BASES];
+    for (const char *c = record->name; *c; c++) p->seed = random_at(p->seed, (unsigned char)*c);
+    point_at_weights(p, b);
+    HST_TRY(
+        hst_map_flat(o->device, MAP_FILL, bytes / 4, (buffer){p->progress, HST_FP32}, (buffer){0}));
+    return hst_refresh_working(o, b);
 }
 
-hst_status hst_parameters_add(parameter_set *set, const char *name, const hst_buffers *buffers) {
-    HST_TRY(check_buffers(name, buffers));
-    parameter_record record = {
-        (char *)name, (uintptr_t)buffers->weights,
-        (uintptr_t)element_at(buffers->weights, buffers->weight_dtype, buffers->count), NULL};
-    int64_t name_position, address_position;
-    if (find(set, set->by_name, name_order, &record, &name_position))
-        return hst_fail(HST_INVALID, "there is already a parameter \"%s\"", name);
-    const parameter_record *other =
-        find(set, set->by_address, address_order, &record, &address_position);
-    if (other)
-        return hst_fail(HST_INVALID, "the weights of \"%s\" overlap those of \"%s\"", name,
-                        other->name);
+static void free_record(hst_optimizer *o, parameter_record *record) {
+    hst_pool_give(record->state);
+    hst_pool_give(record->sums);
+    hst_heap_release(&o->device->host, record->name);
+}
 
-    record.name = make_room(set) ? hst_heap_allocate(&set->device->host, strlen(name) + 1) : NULL;
+static void drop_layout(hst_optimizer *o) {
+    hst_pool_give(o->layout);
+    o->layout = NULL;
+    o->has_scanned = false;
+    o->revision++;
+}
+
+hst_status hst_optimizer_add(hst_optimizer *optimizer, const char *name,
+                             const hst_buffers *buffers) {
+    hst_optimizer *o = optimizer;
+    heap *host = &o->device->host;
+    if (!name || strlen(name) >= NAME_BYTES)
+        return hst_fail(HST_INVALID, "a parameter needs a name of under %d bytes", NAME_BYTES);
+    HST_TRY(check_buffers(o, name, buffers));
+    parameter_record record = {(char *)name, *buffers};
+    int64_t name_position, address_position;
+    if (find(o, o->by_name, o->count, name_order, &record, &name_position) >= 0)
+        return hst_fail(HST_INVALID, "there is already a parameter \"%s\"", name);
+    HST_TRY(place_by_address(o, o->count, &record, &address_position));
+
+    const bool has_room = hst_heap_grow(host, &o->records, o->count, sizeof *o->records) &&
+                          hst_heap_grow(host, &o->table, o->count, sizeof *o->table) &&
+                          hst_heap_grow(host, &o->by_name, o->count, sizeof *o->by_name) &&
+                          hst_heap_grow(host, &o->by_address, o->count, sizeof *o->by_address);
+    record.name = has_room ? hst_heap_allocate(host, strlen(name) + 1) : NULL;
     if (!record.name) return HST_OUT_OF_MEMORY;
     memcpy(record.name, name, strlen(name) + 1);
-    hst_status status = start_state(set->device, buffers, &record.state, &set->table[set->count]);
-    if (status != HST_OK) {
-        hst_pool_give(record.state);
-        hst_heap_release(&set->device->host, record.name);
-        return status;
+    if (start_state(o, &record, &o->table[o->count]) != HST_OK) {
+        free_record(o, &record);
+        return hst_error_status();
     }
-    set->table[set->count].first_chunk = set->chunk_count;
-    set->chunk_count += ceil_div(buffers->count, STEP_CHUNK);
-    insert(set->by_name, set->count, name_position);
-    insert(set->by_address, set->count, address_position);
-    set->records[set->count++] = record;
-    hst_pool_give(set->layout);
-    set->layout = NULL;
+    insert(o->by_name, o->count, name_position, o->count);
+    insert(o->by_address, o->count, address_position, o->count);
+    o->records[o->count++] = record;
+    drop_layout(o);
     return HST_OK;
 }
 
-void hst_parameters_free(parameter_set *set) {
-    heap *host = &set->device->host;
-    for (int64_t i = 0; i < set->count; i++) {
-        hst_pool_give(set->records[i].state);
-        hst_heap_release(host, set->records[i].name);
-    }
-    hst_pool_give(set->layout);
-    hst_heap_release(host, set->records);
-    hst_heap_release(host, set->table);
-    hst_heap_release(host, set->by_name);
-    hst_heap_release(host, set->by_address);
+hst_status hst_optimizer_remove(hst_optimizer *optimizer, const char *name) {
+    hst_optimizer *o = optimizer;
+    int64_t index;
+    HST_TRY(hst_locate(o, name, &index));
+    free_record(o, &o->records[index]);
+    withdraw(o->by_name, o->count, index, true);
+    withdraw(o->by_address, o->count--, index, true);
+    memmove(o->records + index, o->records + index + 1, (o->count - index) * sizeof *o->records);
+    memmove(o->table + index, o->table + index + 1, (o->count - index) * sizeof *o->table);
+    drop_layout(o);
+    return HST_OK;
 }
 
-static hst_status upload_owners(const parameter_set *set, int32_t *to) {
-    hst_device *device = set->device;
-    int32_t *owners = hst_heap_allocate(&device->host, set->chunk_count * sizeof *owners);
-    if (!owners) return HST_OUT_OF_MEMORY;
-    for (int64_t chunk = 0, owner = 0; chunk < set->chunk_count; chunk++) {
-        if (owner + 1 < set->count && chunk == set->table[owner + 1].first_chunk) owner++;
-        owners[chunk] = (int32_t)owner;
-    }
-    hst_status status = device->kernels->upload(device, to, owners, set->chunk_count * sizeof *to);
-    hst_heap_release(&device->host, owners);
+void hst_free_parameters(hst_optimizer *optimizer) {
+    heap *host = &optimizer->device->host;
+    for (int64_t i = 0; i < optimizer->count; i++) free_record(optimizer, &optimizer->records[i]);
+    hst_pool_give(optimizer->layout);
+    hst_heap_release(host, optimizer->records);
+    hst_heap_release(host, optimizer->table);
+    hst_heap_release(host, optimizer->by_name);
+    hst_heap_release(host, optimizer->by_address);
+}
+
+static hst_status move_weights(hst_optimizer *o, int64_t index, const parameter_record *moved) {
+    int64_t position, old_position;
+    find(o, o->by_address, o->count, address_order, &o->records[index], &old_position);
+    withdraw(o->by_address, o->count, index, false);
+    const hst_status status = place_by_address(o, o->count - 1, moved, &position);
+    insert(o->by_address, o->count - 1, status == HST_OK ? position : old_position, index);
     return status;
 }
 
-hst_status hst_parameters_bind(parameter_set *set, step_args *args) {
-    hst_device *device = set->device;
-    const size_t table_bytes = set->count * sizeof *set->table;
-    block *layout = set->layout;
-    if (!layout)
-        layout = device_take(device, table_bytes + set->count * sizeof(double) +
-                                         set->chunk_count * (sizeof(double) + sizeof(int32_t)));
-    if (!layout) return HST_OUT_OF_MEMORY;
-    args->parameter_count = set->count;
-    args->chunk_count = set->chunk_count;
-    args->parameters = layout->data;
-    args->squares = (double *)(args->parameters + set->count);
-    args->chunk_squares = args->squares + set->count;
-    args->chunk_owners = (int32_t *)(args->chunk_squares + set->chunk_count);
+hst_status hst_optimizer_rebind(hst_optimizer *optimizer, const char *name,
+                                const hst_buffers *buffers) {
+    int64_t index;
+    HST_TRY(hst_locate(optimizer, name, &index));
+    HST_TRY(check_buffers(optimizer, name, buffers));
+    parameter_record *record = &optimizer->records[index];
+    const hst_buffers old = record->buffers;
+    if (buffers->count != old.count || buffers->weight_dtype != old.weight_dtype ||
+        buffers->group != old.group)
+        return hst_fail(HST_INVALID,
+                        "parameter \"%s\" must stay %" PRId64 " %s weights in group %d", name,
+                        old.count, hst_dtype_name(old.weight_dtype), old.group);
+    if (buffers->weights != old.weights)
+        HST_TRY(move_weights(optimizer, index, &(parameter_record){record->name, *buffers}));
+    record->buffers = *buffers;
+    point_at_weights(&optimizer->table[index], buffers);
+    optimizer->table_changed = true;
+    optimizer->revision++;
+    const bool is_fresh = buffers->working != old.working ||
+                          buffers->working_dtype != old.working_dtype ||
+                          buffers->weights != old.weights;
+    return is_fresh ? hst_refresh_working(optimizer, buffers) : HST_OK;
+}
 
-    if (!set->layout) {
-        if (upload_owners(set, (int32_t *)args->chunk_owners) != HST_OK) {
-            hst_pool_give(layout);
-            return hst_error_status();
-        }
-        set->layout = layout;
-        set->table_changed = true;
-    }
-    if (set->table_changed)
-        HST_TRY(device->kernels->upload(device, layout->data, set->table, table_bytes));
-    set->table_changed = false;
+hst_status hst_optimizer_set_gradients(hst_optimizer *optimizer, const char *name,
+                                       const void *gradients, hst_dtype dtype) {
+    int64_t index;
+    HST_TRY(hst_locate(optimizer, name, &index));
+    hst_buffers buffers = optimizer->records[index].buffers;
+    buffers.gradients = gradients, buffers.gradient_dtype = dtype;
+    HST_TRY(check_buffers(optimizer, name, &buffers));
+    optimizer->records[index].buffers = buffers;
     return HST_OK;
+}
+
+static hst_status move_master(hst_optimizer *o, const char *name, float *values, int64_t count,
+                              bool sets) {
+    hst_device *device = o->device;
+    int64_t index;
+    HST_TRY(hst_locate(o, name, &index));
+    if (count != o->table[index].count)
+        return hst_fail(HST_INVALID, "parameter \"%s\" has %" PRId64 " values, not %" PRId64, name,
+                        o->table[index].count, count);
+    const size_t bytes = count * sizeof *values;
+    block *staged = device_take(device, bytes);
+    if (!staged) return HST_OUT_OF_MEMORY;
+    hst_status status =
+        sets ? device->kernels->upload(device, staged->data, values, bytes) : HST_OK;
+    if (status == HST_OK)
+        status =
+            device->kernels->master(device, &(master_args){o->table[index], staged->data, sets});
+    if (status == HST_OK && !sets)
+        status = device->kernels->download(device, values, staged->data, bytes);
+    hst_pool_give(staged);
+    return status;
+}
+
+hst_status hst_optimizer_get_master(hst_optimizer *optimizer, const char *name, float *values,
+                                    int64_t count) {
+    return move_master(optimizer, name, values, count, false);
+}
+
+hst_status hst_optimizer_set_master(hst_optimizer *optimizer, const char *name, const float *values,
+                                    int64_t count) {
+    return move_master(optimizer, name, (float *)values, count, true);
+}
+
+hst_status hst_optimizer_take_master(hst_optimizer *optimizer, const char *name,
+                                     const float *on_device) {
+    int64_t index;
+    HST_TRY(hst_locate(optimizer, name, &index));
+    return optimizer->device->kernels->master(
+        optimizer->device, &(master_args){optimizer->table[index], (float *)on_device, true});
 }

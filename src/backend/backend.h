@@ -106,6 +106,7 @@ SCALAR_FN double factor_for_squares(double sum) {
     X(NORMAL, 0)                                                                                   \
     X(COPY, 1)                                                                                     \
     X(AFFINE, 1)                                                                                   \
+    X(CLIP, 1)                                                                                     \
     X(DROPOUT, 1)                                                                                  \
     X(EXP, 1)                                                                                      \
     X(LOG, 1)                                                                                      \
@@ -264,36 +265,51 @@ SCALAR_FN int64_t table_offset(const gather_args *a, int64_t row) {
 
 /* ---- The optimizer's step, over every parameter at once, in chunks. */
 
-enum { STEP_CHUNK = 4096 };
+enum { STEP_CHUNK = 4096, MOMENT_BLOCK = 128 /* of 8-bit moments, to each base */ };
+enum { MEAN, SQUARE, MOMENTS };
+enum { SAMPLED, UNDERFLOWED, LOST, HEALTH_COUNTS };
 
 typedef struct {
-    int64_t updates;
-    adamw_factors factors;
+    int64_t updates, overflows, health[HEALTH_COUNTS];
+    update_factors factors
+        __attribute__((aligned(CACHE_LINE))); /* apart from the counts, which every worker writes */
 } step_progress;
 
 typedef struct {
     int64_t count, first_chunk;
-    float *master, *mean, *square;
+    hst_weight_storage storage;
+    void *exact;            /* fp32 weights or their master, or the remainders of split ones */
+    buffer narrow;          /* 16-bit weights or, beside fp32 ones, an optional working copy */
+    void *moments[MOMENTS]; /* each optional */
+    uint32_t *bases;        /* of 8-bit moments */
+    buffer gradient;        /* optional: without one, the parameter is left out */
     step_progress *progress;
-    buffer gradient;    /* optional: without one, the parameter is left out */
-    buffer working;     /* optional */
-    bool working_leads; /* the user may have overwritten it, so check the master against it */
-    bool decays;
+    uint64_t seed;
+    hst_group group;
 } step_parameter;
 
-/* scan fills `squares`. decide runs decide_step on their total, and then advance_parameter on each
- * parameter. apply runs update_lanes over every element, unless the step is skipped. */
+/* scan fills `squares`, from the gradients as they are clipped by value. decide runs decide_step on
+ * their total, and then advance_parameter on each parameter. Unless the step is skipped, apply runs
+ * update_lanes over every element, and count_health over each chunk's sample. */
 typedef struct {
     int64_t parameter_count, chunk_count;
     const step_parameter *parameters;
     const int32_t *chunk_owners; /* [chunks] */
     double *chunk_squares;       /* [chunks]: scratch */
     double *squares;             /* [parameters] */
-
     step_state *state;
-    hst_policy policy;
-    hst_optimizer_options options;
+    scaler_state *scaler;
+    step_rules rules;
+    hst_algorithm algorithm;
+    hst_moment_storage moments;
 } step_args;
+
+/* Reads or sets one parameter's exact values. */
+typedef struct {
+    step_parameter parameter;
+    float *values;
+    bool sets;
+} master_args;
 
 /* Each is `hst_status name(hst_device *, const arguments *)`. */
 #define KERNELS(X)                                                                                 \
@@ -310,6 +326,7 @@ typedef struct {
     X(cross_entropy, cross_entropy_args)                                                           \
     X(gather, gather_args)                                                                         \
     X(scatter, gather_args)                                                                        \
+    X(master, master_args)                                                                         \
     X(step_scan, step_args)                                                                        \
     X(step_decide, step_args)                                                                      \
     X(step_apply, step_args)

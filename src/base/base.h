@@ -7,8 +7,10 @@
 
 #ifdef __CUDACC__
 #define SCALAR_FN static __host__ __device__ __forceinline__
-#else
+#elif defined(__OPTIMIZE__)
 #define SCALAR_FN static inline __attribute__((always_inline, unused))
+#else /* with nothing folded away, inlining every case would overflow the stack */
+#define SCALAR_FN static inline __attribute__((unused))
 #endif
 
 #define COUNT_OF(array) ((int)(sizeof(array) / sizeof((array)[0])))

@@ -1,4 +1,4 @@
-#include "io/text.h"
+#include "io/files.h"
 
 #include <errno.h>
 #include <iconv.h>
@@ -26,6 +26,7 @@ static int64_t normalize(char *text, int64_t length) {
         if (text[i] == '\r' && text[i + 1] == '\n') continue;
         text[kept++] = (char)(text[i] == '\r' ? '\n' : text[i]);
     }
+    text[kept] = '\0';
     return kept;
 }
 

@@ -12,6 +12,7 @@ typedef struct {
 
 typedef struct {
     layer ln_1, attention_in, attention_out, ln_2, mlp_in, mlp_out;
+    char attention_name[24];
 } transformer_block;
 
 struct hst_gpt2 {
@@ -26,9 +27,9 @@ struct hst_gpt2 {
 
 /* ---- The model */
 
-/* Every norm feeds a product, so it writes the product's dtype. */
-static hst_tensor *norm(const hst_gpt2 *model, layer l, hst_tensor *x) {
-    return hst_layer_norm_to(x, l.weight, l.bias, 1e-5F, hst_autocast_dtype(model->context));
+/* Every norm feeds a product with the weight `next`, so it writes that product's dtype. */
+static hst_tensor *norm(layer l, hst_tensor *x, hst_tensor *next) {
+    return hst_layer_norm_to(x, l.weight, l.bias, 1e-5F, hst_linear_dtype(next));
 }
 
 static hst_tensor *dense(layer l, hst_tensor *x, hst_dense_options options) {
@@ -37,12 +38,14 @@ static hst_tensor *dense(layer l, hst_tensor *x, hst_dense_options options) {
 
 static hst_tensor *transform(const hst_gpt2 *model, const transformer_block *b, hst_tensor *x) {
     const float dropout = model->config.dropout;
-    hst_tensor *qkv = dense(b->attention_in, norm(model, b->ln_1, x), (hst_dense_options){0});
+    hst_set_layer(model->context, b->attention_name);
+    hst_tensor *qkv =
+        dense(b->attention_in, norm(b->ln_1, x, b->attention_in.weight), (hst_dense_options){0});
     hst_tensor *attended = hst_causal_attention(qkv, model->config.heads, dropout);
     x = dense(b->attention_out, attended, (hst_dense_options){.dropout = dropout, .residual = x});
 
-    hst_tensor *hidden =
-        dense(b->mlp_in, norm(model, b->ln_2, x), (hst_dense_options){.activation = HST_GELU});
+    hst_tensor *hidden = dense(b->mlp_in, norm(b->ln_2, x, b->mlp_in.weight),
+                               (hst_dense_options){.activation = HST_GELU});
     return dense(b->mlp_out, hidden, (hst_dense_options){.dropout = dropout, .residual = x});
 }
 
@@ -58,7 +61,7 @@ static hst_tensor *features(const hst_gpt2 *model, hst_tensor *tokens) {
         x = hst_scope_end(model->context, transform(model, &model->blocks[i], x));
         hst_release(before);
     }
-    return norm(model, model->ln_f, x);
+    return norm(model->ln_f, x, model->token_embedding);
 }
 
 hst_tensor *hst_gpt2_loss(const hst_gpt2 *model, hst_tensor *tokens, hst_tensor *targets) {
@@ -108,6 +111,7 @@ static void add_parameters(hst_gpt2 *model) {
         model, -1, "wpe", "weight", hst_normal(c, HST_SHAPE(config->positions, width), DEVIATION));
     for (int i = 0; i < config->layers; i++) {
         transformer_block *b = &model->blocks[i];
+        snprintf(b->attention_name, sizeof b->attention_name, "h.%d.attn", i);
         b->ln_1 = add_layer(model, i, "ln_1", hst_full(c, HST_FP32, HST_SHAPE(width), 1));
         b->attention_in = add_layer(model, i, "attn.c_attn",
                                     hst_normal(c, HST_SHAPE(3 * width, width), DEVIATION));
@@ -137,7 +141,7 @@ static bool is_valid(const hst_gpt2_config *c) {
 hst_gpt2 *hst_gpt2_new(hst_context *context, const hst_gpt2_config *config) {
     if (!context || !is_valid(config)) return NULL;
     const size_t blocks_bytes = config->layers * sizeof(transformer_block);
-    const size_t list_bytes = blocks_bytes + 4 * sizeof(hst_tensor *);
+    const size_t list_bytes = (12L * config->layers + 4) * sizeof(hst_tensor *);
     hst_gpt2 *model = hst_lm_allocate(sizeof *model + blocks_bytes + list_bytes);
     if (!model) return NULL;
     model->context = context;
@@ -156,6 +160,23 @@ void hst_gpt2_free(hst_gpt2 *model) {
 
 hst_tensor *hst_gpt2_parameter(const hst_gpt2 *model, int index) {
     return index >= 0 && index < model->parameter_count ? model->parameters[index] : NULL;
+}
+
+hst_status hst_gpt2_check_layers(const hst_gpt2 *model, const hst_policy *policy) {
+    for (int i = 0; i < policy->layer_count; i++) {
+        const char *wanted = policy->layers[i].name;
+        bool exists = false;
+        for (int j = 0; j < model->parameter_count; j++) {
+            const char *name = hst_name_of(model->parameters[j]);
+            exists |= strncmp(name, wanted, strlen(wanted)) == 0 && name[strlen(wanted)] == '.';
+        }
+        if (!exists)
+            return hst_fail(
+                HST_INVALID,
+                "the model has no op or layer \"%s\"; its layers are like h.0, h.0.attn and ln_f",
+                wanted);
+    }
+    return HST_OK;
 }
 
 /* ---- Its sizes */
@@ -179,10 +200,15 @@ int64_t hst_gpt2_parameter_count(const hst_gpt2_config *c) {
     return ((int64_t)c->vocabulary + c->positions + 2) * width + c->layers * per_block;
 }
 
-double hst_gpt2_training_bytes(const hst_gpt2_config *c, double tokens, hst_dtype precision) {
-    const double reduced = (double)hst_dtype_size(precision);
-    /* The weight, its gradient and two moments, and any working copy. */
-    const double per_parameter = 16 + (precision == HST_FP32 ? 0 : reduced);
+double hst_gpt2_training_bytes(const hst_gpt2_config *c, double tokens,
+                               const hst_lm_options *options) {
+    const hst_policy *p = &options->policy;
+    const double reduced = (double)hst_dtype_size(p->forward);
+    /* For each storage: a weight with its gradient and any working copy, and a moment. */
+    const double weight_bytes[] = {8 + (p->forward == HST_FP32 ? 0 : 2), 8, 6, 4},
+                 moment_bytes[] = {4, 2, 1};
+    const double per_parameter =
+        weight_bytes[p->weights] + 2 * moment_bytes[p->moments] + (options->accumulate > 1 ? 4 : 0);
     /* Per token and unit of width, a block saves two residuals in fp32 and, in the products' dtype,
      * two norms, q, k, v, the attention's result, and four before and four after the GELU. */
     const double per_block = 2 * 4 + 14 * reduced;

@@ -17,6 +17,10 @@ static inline void *hst_lm_allocate(size_t bytes) {
 int64_t hst_gpt2_parameter_count(const hst_gpt2_config *config);
 
 /* About the most memory that a training step on so many tokens holds. */
-double hst_gpt2_training_bytes(const hst_gpt2_config *config, double tokens, hst_dtype precision);
+double hst_gpt2_training_bytes(const hst_gpt2_config *config, double tokens,
+                               const hst_lm_options *options);
+
+/* Refuses an override of a layer that the model lacks, which would otherwise do nothing. */
+hst_status hst_gpt2_check_layers(const hst_gpt2 *model, const hst_policy *policy);
 
 #endif

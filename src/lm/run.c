@@ -1,10 +1,12 @@
 /* Training a model from scratch on bytes: the recipe, batches, evaluation and sampling. */
 #include "base/random.h"
-#include "io/text.h"
+#include "io/files.h"
 #include "lm/lm.h"
 
 #include <inttypes.h>
 #include <math.h>
+
+#include <xxhash.h>
 
 struct hst_lm_run {
     hst_lm_options options;
@@ -13,7 +15,7 @@ struct hst_lm_run {
     hst_context *context;
     hst_gpt2 *model;
     hst_trainer *trainer;
-    int64_t steps_taken;
+
     /* A batch's windows, each one token longer than a sequence, since targets are tokens shifted.
      */
     int32_t *staged;
@@ -21,46 +23,53 @@ struct hst_lm_run {
 };
 
 /* Each use of the seed draws from a sequence of its own. */
-enum { FOR_TENSORS, FOR_BATCHES, FOR_SAMPLING };
+enum { FOR_TENSORS, FOR_BATCHES, FOR_SAMPLING, FOR_ROUNDING };
 
 hst_lm_options hst_lm_defaults(void) {
+    hst_policy policy = hst_policy_for(HST_BF16);
+    policy.max_grad_norm = 1;
     return (hst_lm_options){
         .model = "tiny",
-        .precision = HST_BF16,
+        .policy = policy,
+        .retries = true,
         .batch = 12,
+        .accumulate = 1,
         .length = 64,
         .steps = 2000,
         .learning_rate = 1e-3F,
+        .weight_decay = 0.1F,
         .seed = 1,
     };
 }
 
 static hst_trainer_options recipe(const hst_lm_options *o) {
-    hst_trainer_options t = hst_trainer_defaults(o->precision);
-    t.capture = true;
-    t.policy.max_grad_norm = 1;
-    t.optimizer.learning_rate = o->learning_rate;
-    t.optimizer.beta2 = 0.99;
-    t.optimizer.weight_decay = 0.1F;
+    hst_trainer_options t = {o->policy, hst_optimizer_defaults(), o->retries, .capture = true};
+    t.optimizer.algorithm = o->algorithm;
+    t.optimizer.group.learning_rate = o->learning_rate;
+    t.optimizer.group.weight_decay = o->weight_decay;
+    t.optimizer.group.momentum = o->momentum;
+    t.optimizer.group.nesterov = o->nesterov;
+    t.optimizer.group.beta2 = 0.99;
+    t.optimizer.seed = random_at(o->seed, FOR_ROUNDING);
     t.optimizer.schedule = (hst_schedule){min64(100, o->steps / 10), o->steps, 0.1F};
     return t;
 }
 
 static hst_status check_options(const hst_lm_options *o) {
-    if (o->batch < 1 || o->length < 1 || o->steps < 1)
-        return hst_fail(HST_INVALID, "the batch, the length and the steps must each be 1 or more");
+    if (o->batch < 1 || o->accumulate < 1 || o->length < 1 || o->steps < 1)
+        return hst_fail(
+            HST_INVALID,
+            "the batch, the micro-batches, the length and the steps must each be 1 or more");
     if (!(o->dropout >= 0 && o->dropout < 1))
         return hst_fail(HST_INVALID, "the dropout is %g, but must be in [0, 1)", o->dropout);
-    const hst_trainer_options t = recipe(o);
-    return hst_policy_check(&t.policy);
+    return hst_policy_check(&o->policy);
 }
 
 static hst_status check_memory(hst_device *device, const hst_gpt2_config *config,
                                const hst_lm_options *o) {
     hst_device_info info;
     HST_TRY(hst_device_query(device, &info));
-    const double needed =
-        hst_gpt2_training_bytes(config, (double)o->batch * o->length, o->precision);
+    const double needed = hst_gpt2_training_bytes(config, (double)o->batch * o->length, o);
     if (needed <= (double)info.free_bytes) return HST_OK;
     return hst_fail(
         HST_OUT_OF_MEMORY,
@@ -81,6 +90,7 @@ static hst_status load_text(hst_lm_run *run, const char *path) {
                         "%s is too short: it has %" PRId64 " bytes, and sequences of %" PRId64
                         " need %" PRId64 ", as a tenth is held out",
                         path, bytes, length, shortest);
+    info->text_hash = XXH3_64bits(run->text, bytes);
     info->held_out_tokens = bytes / 10;
     info->training_tokens = bytes - info->held_out_tokens;
     const int64_t affordable = min64((int64_t)(budget / (double)info->parameters), 1 << 18);
@@ -107,6 +117,7 @@ static hst_status build(hst_lm_run *run, hst_device *device, const char *path) {
     run->staged =
         run->model ? hst_lm_allocate(shape.dims[0] * shape.dims[1] * sizeof(int32_t)) : NULL;
     if (!run->staged) return hst_error_status();
+    HST_TRY(hst_gpt2_check_layers(run->model, &o->policy));
     hst_tensor *p;
     for (int i = 0; (p = hst_gpt2_parameter(run->model, i)); i++)
         HST_TRY(
@@ -136,6 +147,8 @@ void hst_lm_run_free(hst_lm_run *run) {
 
 hst_lm_run_info hst_lm_run_describe(const hst_lm_run *run) { return run->info; }
 
+hst_trainer *hst_lm_run_trainer(const hst_lm_run *run) { return run->trainer; }
+
 static void stage_window(hst_lm_run *run, int64_t row, int64_t start) {
     const int64_t size = run->options.length + 1L;
     for (int64_t i = 0; i < size; i++)
@@ -157,26 +170,51 @@ static hst_tensor *batch_loss(void *user) {
     return loss_of_rows(run, run->options.batch);
 }
 
-hst_status hst_lm_run_step(hst_lm_run *run, hst_step_report *report) {
+/* A step's sequences are the same however they are divided into micro-batches. */
+static hst_status draw_batch(hst_lm_run *run, int64_t step, int64_t micro_batch) {
     const hst_lm_options *o = &run->options;
-    const uint64_t key = random_at(random_at(o->seed, FOR_BATCHES), run->steps_taken++);
-    for (int row = 0; row < o->batch; row++)
+    const uint64_t key = random_at(random_at(o->seed, FOR_BATCHES), step - 1);
+    for (int64_t row = 0; row < o->batch; row++)
         stage_window(run, row,
-                     (int64_t)(random_at(key, row) % (run->info.training_tokens - o->length)));
-    HST_TRY(send_windows(run));
-    HST_TRY(hst_train_step(run->trainer, batch_loss, run, report));
-    if (!report || report->outcome != HST_STEP_STALLED) return HST_OK;
+                     (int64_t)(random_at(key, micro_batch * o->batch + row) %
+                               (run->info.training_tokens - o->length)));
+    return send_windows(run);
+}
+
+static hst_status explain_stall(const hst_lm_run *run, int64_t step,
+                                const hst_step_report *report) {
+    const hst_overflow *o = &report->overflow;
+    const hst_policy *policy = hst_trainer_policy(run->trainer);
+    const bool is_forward = o->pass ? o->pass == HST_FORWARD_OVERFLOW : !isfinite(report->loss);
+    const bool blames_scale =
+        !is_forward && policy->scaler.strategy == HST_SCALER_FIXED && report->scale > 1;
     return hst_fail(HST_STALLED,
                     "training has stalled at step %" PRId64
-                    ": the %s overflows on every batch, and no "
-                    "loss scale can mend that; lower the learning rate%s",
-                    run->steps_taken, isfinite(report->loss) ? "backward pass" : "forward pass",
-                    o->precision == HST_FP16 ? " or use bf16" : "");
+                    ": the %s pass overflows on every batch, at %s in %s; %s%s",
+                    step, is_forward ? "forward" : "backward", o->pass ? o->op : "an op",
+                    *o->layer ? o->layer : "the model",
+                    blames_scale ? "lower the loss scale, or use the dynamic scaler"
+                                 : "no loss scale can mend that, so lower the learning rate",
+                    !blames_scale && policy->forward == HST_FP16
+                        ? ", keep that layer in fp32, or use bf16"
+                        : "");
+}
+
+hst_status hst_lm_run_step(hst_lm_run *run, int64_t step, hst_step_report *report) {
+    const int accumulate = run->options.accumulate;
+    for (int i = 0; i < accumulate; i++) {
+        HST_TRY(draw_batch(run, step, i));
+        if (accumulate > 1) HST_TRY(hst_train_accumulate(run->trainer, batch_loss, run, 1));
+    }
+    HST_TRY(accumulate > 1 ? hst_trainer_update(run->trainer, report)
+                           : hst_train_step(run->trainer, batch_loss, run, report));
+    return report && report->outcome == HST_STEP_STALLED ? explain_stall(run, step, report)
+                                                         : HST_OK;
 }
 
 static void begin_inference(const hst_lm_run *run) {
     hst_scope_begin(run->context);
-    hst_autocast(run->context, run->options.precision);
+    hst_autocast_with(run->context, hst_trainer_policy(run->trainer));
     hst_set_recording(run->context, false);
     hst_set_training(run->context, false);
 }

@@ -3,32 +3,9 @@
 #ifndef HST_MATH_DECISION_H
 #define HST_MATH_DECISION_H
 
-#include "base/base.h"
+#include "math/scaler.h"
 
 #include <halfstep/optimizer.h>
-#include <math.h>
-
-typedef struct {
-    float scale;
-    int clean_steps;     /* in a row, since the scale last moved */
-    int overflows;       /* in a row, since the scale last moved */
-    int64_t stuck_steps; /* overflows in a row that left no room to back off */
-} scaler_state;
-
-SCALAR_FN void scaler_update(scaler_state *s, const hst_scaler_options *o, bool overflowed) {
-    bool is_dynamic = o->strategy == HST_SCALER_DYNAMIC;
-    if (!overflowed) {
-        s->stuck_steps = s->overflows = 0;
-        if (!is_dynamic || ++s->clean_steps < o->growth_interval) return;
-        s->scale = fminf(s->scale * o->growth, o->max_scale);
-    } else if (!is_dynamic || s->scale <= o->min_scale) {
-        s->stuck_steps++;
-    } else if (++s->overflows >= o->hysteresis) {
-        s->scale = fmaxf(s->scale * o->backoff, o->min_scale);
-        s->overflows = 0;
-    }
-    s->clean_steps = 0;
-}
 
 /* The share of the peak rate, for the step that follows `applied` applied ones. */
 SCALAR_FN double schedule_factor(const hst_schedule *s, int64_t applied) {
@@ -36,55 +13,84 @@ SCALAR_FN double schedule_factor(const hst_schedule *s, int64_t applied) {
     if (s->total_steps <= s->warmup_steps) return 1;
     double progress =
         (double)(applied - s->warmup_steps) / (double)(s->total_steps - s->warmup_steps);
-    double height = (1 + cos(fmin(progress, 1) * 3.14159265358979323846)) / 2;
+    double height = (1 + cos(fmin(progress, 1.0) * 3.14159265358979323846)) / 2;
     return s->final_ratio + (1 - s->final_ratio) * height;
 }
 
 typedef struct {
-    scaler_state scaler;
-    hst_step_report report;
-    float gradient_factor; /* unscales and clips at once */
-} step_state;
-
-/* `squares` is over all scaled gradients. Summed in fp64 it is finite exactly when they all are. */
-SCALAR_FN void decide_step(step_state *s, double squares, const hst_policy *policy,
-                           const hst_optimizer_options *o) {
-    hst_step_report *r = &s->report;
-    r->scale = s->scaler.scale;
-    r->grad_norm = sqrt(squares) / r->scale;
-    r->learning_rate = (float)(o->learning_rate * schedule_factor(&o->schedule, r->applied_steps));
-
-    bool overflowed = !isfinite(squares);
-    scaler_update(&s->scaler, &policy->scaler, overflowed);
-    if (overflowed) {
-        bool stalled = s->scaler.stuck_steps >= policy->scaler.patience;
-        r->outcome = stalled ? HST_STEP_STALLED : HST_STEP_SKIPPED;
-        r->skipped_steps++;
-        return;
-    }
-    r->outcome = HST_STEP_APPLIED;
-    r->applied_steps++;
-    bool clips = policy->max_grad_norm > 0 && r->grad_norm > policy->max_grad_norm;
-    s->gradient_factor = (float)((clips ? policy->max_grad_norm / r->grad_norm : 1) / r->scale);
-}
+    hst_scaler_options scaler;
+    bool updates_scaler; /* not if others share it */
+    float max_grad_value, max_grad_norm;
+    hst_schedule schedule;
+    float first_rate;
+    /* What accumulated gradients are to be divided by. 0 for ones that carry the loss scale. */
+    double accumulated;
+    bool is_retry; /* of the step before, which then no longer counts as skipped */
+} step_rules;
 
 typedef struct {
-    float mean_rate, mean_keep, square_rate, square_keep, square_debias, epsilon, step_size,
-        weight_keep;
-} adamw_factors;
+    hst_step_report report;
+    double rate_factor;
+    float unscale, clip; /* the factors before and after clipping by value */
+    scaler_state scaler_before;
+} step_state;
+
+SCALAR_FN double gradient_divisor(const step_rules *rules, const scaler_state *scaler) {
+    return rules->accumulated > 0 ? rules->accumulated : scaler->scale;
+}
+
+/* `squares` is over all the gradients. Summed in fp64 it is finite exactly when they all are. */
+SCALAR_FN void decide_step(step_state *s, scaler_state *scaler, const step_rules *rules,
+                           double squares) {
+    hst_step_report *r = &s->report;
+    const double divisor = gradient_divisor(rules, scaler);
+    r->scale = scaler->scale;
+    r->grad_norm = sqrt(squares) / divisor;
+    s->rate_factor = schedule_factor(&rules->schedule, r->applied_steps);
+    r->learning_rate = (float)(rules->first_rate * s->rate_factor);
+    s->unscale = (float)(1 / divisor);
+    const bool clips = rules->max_grad_norm > 0 && r->grad_norm > rules->max_grad_norm;
+    s->clip = clips ? (float)(rules->max_grad_norm / r->grad_norm) : 1;
+
+    const bool stalls =
+        !can_back_off(scaler, &rules->scaler) && scaler->stuck_steps + 1 >= rules->scaler.patience;
+    r->outcome = isfinite(squares) ? HST_STEP_APPLIED
+                 : stalls          ? HST_STEP_STALLED
+                                   : HST_STEP_SKIPPED;
+    r->applied_steps += r->outcome == HST_STEP_APPLIED;
+    r->skipped_steps += (r->outcome != HST_STEP_APPLIED) - rules->is_retry;
+
+    scaler_note(scaler, squares * (r->scale / divisor) * (r->scale / divisor));
+    s->scaler_before = *scaler;
+    if (rules->updates_scaler) scaler_update(scaler, &rules->scaler, false);
+}
+
+/* SGD's momentum is a mean with a `mean_rate` of 1. */
+typedef struct {
+    float step_size;
+    float coupled_decay, decoupled_decay; /* into the gradient, and straight off the weight */
+    float mean_rate, mean_keep;
+    float square_rate, square_keep, square_debias, epsilon;
+    float gradient_share, mean_share; /* SGD's direction is a mix of the two */
+} update_factors;
 
 /* For a parameter's update number `step`, from 1. */
-SCALAR_FN adamw_factors adamw_factors_at(const hst_optimizer_options *o, double rate, int64_t step,
-                                         bool decays) {
-    adamw_factors k;
-    k.mean_rate = (float)(1 - o->beta1);
-    k.mean_keep = (float)o->beta1;
-    k.square_rate = (float)(1 - o->beta2);
-    k.square_keep = (float)o->beta2;
-    k.square_debias = (float)(1 / sqrt(1 - pow(o->beta2, (double)step)));
-    k.epsilon = o->epsilon;
-    k.step_size = (float)(rate / (1 - pow(o->beta1, (double)step)));
-    k.weight_keep = decays ? (float)(1 - rate * o->weight_decay) : 1;
+SCALAR_FN update_factors update_factors_at(hst_algorithm algorithm, const hst_group *g,
+                                           double rate_factor, int64_t step) {
+    const double rate = g->learning_rate * rate_factor;
+    update_factors k = {(float)rate};
+    k.coupled_decay = algorithm == HST_ADAMW ? 0 : g->weight_decay;
+    k.decoupled_decay = algorithm == HST_ADAMW ? (float)(rate * g->weight_decay) : 0;
+    if (algorithm == HST_SGD) {
+        k.mean_rate = 1, k.mean_keep = g->momentum;
+        k.gradient_share = g->nesterov ? 1 : 0, k.mean_share = g->nesterov ? g->momentum : 1;
+        return k;
+    }
+    k.step_size = (float)(rate / (1 - pow(g->beta1, (double)step)));
+    k.mean_rate = (float)(1 - g->beta1), k.mean_keep = (float)g->beta1;
+    k.square_rate = (float)(1 - g->beta2), k.square_keep = (float)g->beta2;
+    k.square_debias = (float)(1 / sqrt(1 - pow(g->beta2, (double)step)));
+    k.epsilon = g->epsilon;
     return k;
 }
 

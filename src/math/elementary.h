@@ -11,6 +11,14 @@
 #define LN2_HIGH 0x1.62ep-1F
 #define LN2_LOW 3.19461849e-5F
 
+LANE_FN lane magnitude_of(lane x) { return lane_from_bits(lane_bits(x) & 0x7FFFFFFFU); }
+LANE_FN lane_mask is_finite(lane size) { return lane_less(size, lane_of(INFINITY)); }
+
+/* An inf stays one, so that clipping cannot hide an overflow. */
+LANE_FN lane clip_finite(lane x, float limit) {
+    return lane_select(is_finite(magnitude_of(x)), clamp(x, -limit, limit), x);
+}
+
 LANE_FN lane lane_exp(lane x) {
     x = clamp(x, -110.0F, 90.0F);
     lane n = nearest_integer(x * LOG2_E);

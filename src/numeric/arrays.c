@@ -137,3 +137,25 @@ void hst_simplify(hst_array *arrays, int count, bool may_reorder) {
     for (int i = 0; joins && i < count; i++)
         arrays[i].columns *= arrays[i].rows, arrays[i].rows = 1;
 }
+
+static hst_status begin_copy(array_call *call, const char *name, const hst_array *x) {
+    HST_TRY(hst_begin_call(call, name, x, NULL));
+    if (x->rows == 1 && x->column_stride == 1) return HST_OK;
+    return hst_fail(HST_INVALID, "%s: takes only a contiguous vector", name);
+}
+
+hst_status hst_array_read(hst_array x, void *to_host) {
+    array_call call;
+    HST_TRY(begin_copy(&call, "array_read", &x));
+    return x.columns ? call.device->kernels->download(call.device, to_host, x.data,
+                                                      x.columns * element_bytes(x.dtype))
+                     : HST_OK;
+}
+
+hst_status hst_array_write(hst_array x, const void *from_host) {
+    array_call call;
+    HST_TRY(begin_copy(&call, "array_write", &x));
+    return x.columns ? call.device->kernels->upload(call.device, x.data, from_host,
+                                                    x.columns * element_bytes(x.dtype))
+                     : HST_OK;
+}

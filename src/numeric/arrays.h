@@ -32,6 +32,9 @@ hst_status hst_check_scales(const array_call *call, const hst_array *scales, int
  * elements keep their row-major order. */
 void hst_simplify(hst_array *arrays, int count, bool may_reorder);
 
+/* arrays[0] = op(the `inputs` arrays after it), with `alpha` as its constant. */
+hst_status hst_map_arrays(const char *name, map_op op, float alpha, hst_array *arrays, int inputs);
+
 /* Each piece's result, on the host. The caller gives the block back. */
 hst_status hst_fold_pieces(hst_device *device, fold_op op, hst_array x, hst_array y, float factor,
                            block **results);

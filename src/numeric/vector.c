@@ -92,8 +92,7 @@ hst_status hst_all_finite(hst_array x, bool *result) {
     return status;
 }
 
-/* arrays[0] is the output. */
-static hst_status map(const char *name, map_op op, float alpha, hst_array *arrays, int inputs) {
+hst_status hst_map_arrays(const char *name, map_op op, float alpha, hst_array *arrays, int inputs) {
     array_call call;
     HST_TRY(hst_begin_call(&call, name, &arrays[0], is_computable));
     for (int i = 1; i <= inputs; i++) {
@@ -111,14 +110,14 @@ static hst_status map(const char *name, map_op op, float alpha, hst_array *array
 }
 
 hst_status hst_axpy(hst_array y, float alpha, hst_array x) {
-    return map("axpy", MAP_AXPY, alpha, (hst_array[]){y, x, y}, 2);
+    return hst_map_arrays("axpy", MAP_AXPY, alpha, (hst_array[]){y, x, y}, 2);
 }
 hst_status hst_array_add(hst_array out, hst_array x, hst_array y) {
-    return map("add", MAP_ADD, 0, (hst_array[]){out, x, y}, 2);
+    return hst_map_arrays("add", MAP_ADD, 0, (hst_array[]){out, x, y}, 2);
 }
 hst_status hst_array_mul(hst_array out, hst_array x, hst_array y) {
-    return map("mul", MAP_MUL, 0, (hst_array[]){out, x, y}, 2);
+    return hst_map_arrays("mul", MAP_MUL, 0, (hst_array[]){out, x, y}, 2);
 }
 hst_status hst_array_scale(hst_array out, float alpha, hst_array x) {
-    return map("scale", MAP_AFFINE, alpha, (hst_array[]){out, x}, 1);
+    return hst_map_arrays("scale", MAP_AFFINE, alpha, (hst_array[]){out, x}, 1);
 }

@@ -72,7 +72,10 @@ static void pass_on(hst_context *context, node *n) {
     scope temporaries = hst_enter(context);
     hst_tensor *gradient = hst_handle(hst_adopt(&n->gradient));
     hst_drop_gradient(n);
+    context->modes.place = n->place;
+    context->modes.has_narrow_sums = n->has_narrow_sums;
     if (!context->error) n->kind->backward(n, gradient);
+    if (context->inspection) hst_inspect_node(n);
     hst_leave(context, temporaries, NULL);
     hst_node_spend(n);
 }
@@ -89,7 +92,7 @@ void hst_backward_from(const tensor *loss, const tensor *seed) {
 
     scope pass = hst_enter(context);
     context->modes.recording = false;
-    context->modes.autocast = HST_FP32;
+    context->modes.policy = NULL;
     accumulate(loss->node, hst_handle(hst_adopt(seed)));
 
     /* Every user of a node is later on the tape, so its gradient is whole when the walk gets there.

@@ -135,13 +135,21 @@ hst_tensor *hst_scope_end(hst_context *context, hst_tensor *keep) {
 
 void hst_autocast(hst_context *context, hst_dtype dtype) {
     if (is_computable(dtype))
-        context->modes.autocast = dtype;
+        context->modes.policy = dtype == HST_FP32 ? NULL : &context->policies[dtype];
     else
         hst_poison(context, HST_INVALID, "autocast: %s is not fp32, bf16 or fp16",
                    hst_dtype_name(dtype));
 }
 
-hst_dtype hst_autocast_dtype(const hst_context *context) { return context->modes.autocast; }
+void hst_autocast_with(hst_context *context, const hst_policy *policy) {
+    if (policy) hst_keep_error(context, hst_policy_check(policy));
+    context->modes.policy = context->error ? NULL : policy;
+}
+
+void hst_set_layer(hst_context *context, const char *name) {
+    snprintf(context->modes.place.layer, HST_LAYER_NAME_BYTES, "%s", name ? name : "");
+}
+
 void hst_set_recording(hst_context *context, bool on) { context->modes.recording = on; }
 void hst_set_training(hst_context *context, bool on) { context->modes.training = on; }
 void hst_set_fusion(hst_context *context, bool on) { context->modes.fusion = on; }
@@ -151,7 +159,10 @@ hst_context *hst_context_new(hst_device *device, uint64_t seed) {
     if (!context) return NULL;
     context->device = device;
 
-    context->modes = (modes){HST_FP32, true, true, true, &context->one};
+    context->modes =
+        (modes){.recording = true, .training = true, .fusion = true, .loss_scale = &context->one};
+    for (hst_dtype dtype = 0; is_computable(dtype); dtype++)
+        context->policies[dtype] = hst_policy_for(dtype);
     context->poison.value.context = context;
     context->random.seed = seed;
 

@@ -1,8 +1,10 @@
 /* What happens around every op: checking its inputs, autocast, and a scope for its temporaries. */
+#include "amp/amp.h"
 #include "tensor/tape.h"
 
 #include <stdarg.h>
 #include <stdio.h>
+#include <string.h>
 
 hst_tensor *hst_refuse(const op *call, const char *format, ...) {
     char message[MESSAGE_BYTES];
@@ -57,15 +59,42 @@ hst_dtype hst_widest_input(const op *call, int first) {
     return widest;
 }
 
-static void autocast(op *call) {
-    const hst_dtype reduced = call->context->modes.autocast;
-    const autocast_class class = call->kind->autocast;
-    if (reduced == HST_FP32 || class == FOLLOWS_INPUTS)
-        call->dtype = hst_widest_input(call, 0);
-    else
-        call->dtype = class == PRODUCT ? reduced : HST_FP32;
+/* A parameter's layer is its name up to the last dot. */
+static bool name_layer_after(const tensor *x, op_place *place) {
+    const char *name = x && x->node ? x->node->name : NULL;
+    if (!name) return false;
+    const char *dot = strrchr(name, '.');
+    const int64_t length =
+        min64(dot ? dot - name : (int64_t)strlen(name), HST_LAYER_NAME_BYTES - 1);
+    memcpy(place->layer, name, length);
+    place->layer[length] = '\0';
+    return true;
+}
 
-    for (int i = 0; class == PRODUCT && i < call->kind->inputs; i++) {
+hst_dtype hst_linear_dtype(hst_tensor *weight) {
+    const tensor *t = hst_open(weight, "linear_dtype");
+    if (!t || !t->context->modes.policy) return t ? t->dtype : HST_FP32;
+    op_place place = t->context->modes.place;
+    name_layer_after(t, &place);
+    return hst_dtype_under(t->context->modes.policy, "linear", place.layer, t->dtype);
+}
+
+/* Chooses the op's dtype. The ops that it is made of then follow their inputs. */
+static void autocast(op *call) {
+    modes *m = &call->context->modes;
+    const hst_policy *policy = m->policy;
+    if (!m->place.op) {
+        m->place.op = call->kind->name;
+        for (int i = 0; i < call->kind->inputs && !name_layer_after(call->in[i], &m->place);) i++;
+        m->has_fp32_gradients = policy && policy->backward != policy->forward;
+        m->has_narrow_sums = policy && !policy->fp32_sums;
+    }
+    call->dtype = hst_widest_input(call, 0);
+    if (policy)
+        call->dtype = hst_dtype_under(policy, call->kind->name, m->place.layer, call->dtype);
+    m->policy = NULL;
+
+    for (int i = 0; call->kind->is_product && i < call->kind->inputs; i++) {
         const tensor *x = call->in[i];
         if (x && x->dtype != call->dtype && element_bytes(x->dtype) == 2)
             call->in[i] = hst_open(hst_to(input(call, i), HST_FP32), call->kind->name);
@@ -100,6 +129,7 @@ hst_tensor *hst_apply(const op_kind *kind, op_settings settings, hst_tensor *con
     if (!context->error) autocast(&call);
     hst_tensor *made = context->error ? NULL : kind->forward(&call);
     tensor *result = context->error ? NULL : hst_open(made, kind->name);
+    if (context->inspection && result && !temporaries.modes.place.op) hst_inspect_op(&call, result);
     /* The caller gets a handle of its own, even from an op that had nothing to do. */
     if (result && ((slot *)result)->depth <= temporaries.depth) result = hst_adopt(result);
     return hst_handle(

@@ -30,6 +30,9 @@ hst_tensor *hst_record(const op *call, tensor *result, const tensor *const *save
 
     n->kind = kind;
     n->settings = call->settings;
+    n->place = call->context->modes.place;
+    n->has_narrow_sums = call->context->modes.has_narrow_sums;
+    if (call->context->modes.has_fp32_gradients) n->gradient.dtype = HST_FP32;
     n->earlier = call->context->latest;
     if (n->earlier) n->earlier->later = n;
     call->context->latest = n;

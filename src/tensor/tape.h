@@ -31,15 +31,9 @@ typedef struct {
     hst_dtype dtype; /* what autocast has chosen for the result */
 } op;
 
-typedef enum {
-    FOLLOWS_INPUTS, /* the widest input's dtype */
-    PRODUCT,        /* the autocast dtype; each input arrives in that or in fp32 */
-    NEEDS_FP32,
-} autocast_class;
-
 struct op_kind {
-    const char *name;
-    autocast_class autocast;
+    const char *name;            /* as policies know it */
+    bool is_product;             /* each input then arrives in the op's dtype or in fp32 */
     int inputs, optional_inputs; /* the optional ones come last */
     unsigned integer_inputs;     /* a bit for each input that may be i32 */
     int saved;                   /* how many tensors its node keeps */
@@ -61,6 +55,8 @@ struct node {
     const op_kind *kind; /* NULL in a parameter's node, which is not on the tape */
     const char *name;    /* of a parameter */
     bool is_spent;       /* a backward pass has been through, and released what it saved */
+    bool has_narrow_sums;
+    op_place place;
     node *earlier, *later;
     node *inputs[OP_INPUTS];
     op_settings settings;
@@ -114,6 +110,12 @@ void hst_node_spend(node *spent);
 
 /* A saved tensor, in the current scope; NULL if none was. Fails if it has been written since. */
 tensor *hst_saved(node *self, int index);
+
+/* ---- inspect.c: each only while context->inspection is set */
+
+void hst_inspect_op(const op *call, const tensor *result);
+void hst_inspect_loss(const tensor *loss); /* between the two passes */
+void hst_inspect_node(const node *n);      /* after its derivative */
 
 /* ---- backward.c */
 

@@ -42,8 +42,22 @@ typedef struct slot {
     struct slot *older, *newer;
 } slot;
 
+/* What a report calls an op. One that runs inside another goes by the outer one's name. */
 typedef struct {
-    hst_dtype autocast;
+    const char *op; /* NULL outside any */
+    char layer[HST_LAYER_NAME_BYTES];
+} op_place;
+
+/* While a batch is run again with checks. */
+typedef struct {
+    hst_overflow overflow;
+    bool is_certain;
+} inspection;
+
+typedef struct {
+    const hst_policy *policy;                 /* NULL: no autocast */
+    bool has_fp32_gradients, has_narrow_sums; /* as the outermost op's policy says */
+    op_place place;
     bool recording, training, fusion;
     const tensor *loss_scale; /* what the loss's gradient is expected to be */
 } modes;
@@ -71,8 +85,10 @@ struct hst_context {
     node *latest; /* the end of the tape */
     tensor one;
     random_stream random;
-    outside_handles *watching; /* optional */
-    hst_status error;          /* pending */
+    outside_handles *watching;         /* optional */
+    inspection *inspection;            /* optional */
+    hst_policy policies[HST_BF16 + 1]; /* for hst_autocast */
+    hst_status error;                  /* pending */
     char message[MESSAGE_BYTES];
     int open_scopes; /* those of hst_scope_begin */
     scope scopes[HST_MAX_SCOPE_DEPTH];

@@ -1,26 +1,8 @@
-/* The training step on tensors: it joins the tape to the optimizer's raw buffers. */
-#include "amp/amp.h"
-#include "tensor/replay.h"
-#include "tensor/tape.h"
+/* A trainer's parameters, policy and state: it joins tensors to the optimizer's raw buffers. */
+#include "tensor/trainer.h"
 
-#include <halfstep/trainer.h>
-
-struct hst_trainer {
-    hst_context *context;
-    hst_dtype forward;
-    hst_optimizer *optimizer;
-    tensor scale, loss; /* views of the optimizer's state */
-    int64_t count;
-    tensor *parameters;
-    bool backward_failed;
-    bool captures;
-    step_graph graph;
-    hst_loss_fn loss_fn; /* of the latest hst_train_step, with its argument */
-    void *loss_user;
-};
-
-hst_trainer_options hst_trainer_defaults(hst_dtype forward) {
-    return (hst_trainer_options){hst_policy_for(forward), hst_optimizer_defaults()};
+hst_trainer_options hst_trainer_defaults(hst_dtype dtype) {
+    return (hst_trainer_options){hst_policy_for(dtype), hst_optimizer_defaults(), .retries = true};
 }
 
 static tensor scalar_view(hst_context *context, float *address) {
@@ -33,23 +15,29 @@ hst_trainer *hst_trainer_new(hst_context *context, const hst_trainer_options *op
     if (!trainer) return NULL;
     const hst_trainer_options o = options ? *options : hst_trainer_defaults(HST_FP32);
     trainer->context = context;
-    trainer->forward = o.policy.forward;
+    trainer->policy = o.policy;
+    trainer->retries = o.retries;
+    trainer->owns_scaler = !o.optimizer.scaler;
     /* A reduction is a call to the host in the middle of the step. */
     trainer->captures = o.capture && context->device->kernels->replay && !o.optimizer.reduce;
     trainer->optimizer = hst_optimizer_new(context->device, &o.policy, &o.optimizer);
     if (trainer->optimizer) {
-        step_state *state = hst_optimizer_state(trainer->optimizer);
-        trainer->scale = scalar_view(context, &state->scaler.scale);
-        trainer->loss = scalar_view(context, &state->report.loss);
+        scaler_state *scaler = hst_optimizer_scaler(trainer->optimizer)->state->data;
+        trainer->scale = scalar_view(context, &scaler->scale);
+        trainer->loss = scalar_view(context, &hst_optimizer_state(trainer->optimizer)->report.loss);
         if (hst_take_error(context) == HST_OK) return trainer;
     }
     hst_trainer_free(trainer);
     return NULL;
 }
 
-static void mark_written(storage *weights) {
-    weights->version++;
-    if (weights->working) weights->working->version++;
+void hst_mark_written(hst_trainer *trainer) {
+    for (int64_t i = 0; i < trainer->count; i++) {
+        storage *weights = trainer->parameters[i].storage;
+        weights->version++;
+        if (weights->working) weights->working->version++;
+    }
+    trainer->scale.storage->version++;
 }
 
 void hst_trainer_free(hst_trainer *trainer) {
@@ -62,12 +50,19 @@ void hst_trainer_free(hst_trainer *trainer) {
         weights->is_trained = false;
         hst_assign(&trainer->parameters[i], NULL);
     }
-    if (trainer->scale.storage) mark_written(trainer->scale.storage);
+    if (trainer->scale.storage) trainer->scale.storage->version++; /* its memory is about to go */
     hst_assign(&trainer->scale, NULL);
     hst_assign(&trainer->loss, NULL);
     hst_optimizer_free(trainer->optimizer);
     hst_heap_release(&trainer->context->device->host, trainer->parameters);
     hst_heap_release(&trainer->context->device->host, trainer);
+}
+
+hst_optimizer *hst_trainer_optimizer(const hst_trainer *trainer) { return trainer->optimizer; }
+const hst_policy *hst_trainer_policy(const hst_trainer *trainer) { return &trainer->policy; }
+
+static bool needs_converting(const hst_trainer *trainer, const tensor *t) {
+    return t->dtype == HST_FP32 && trainer->policy.parameters != HST_FP32;
 }
 
 static hst_status check_parameter(const hst_trainer *trainer, const tensor *t) {
@@ -80,124 +75,110 @@ static hst_status check_parameter(const hst_trainer *trainer, const tensor *t) {
         problem = "is already in a trainer";
     else if (t->storage->bytes != (size_t)(hst_element_count(t->shape) * element_bytes(t->dtype)))
         problem = "is a slice of a larger tensor";
+    else if (needs_converting(trainer, t) &&
+             (t->storage->references > 1 || t->node->references > 1))
+        problem = "cannot become 16-bit while a view or the tape refers to it";
     if (!problem) return HST_OK;
     return hst_fail(HST_INVALID, "trainer: %s %s", hst_describe("tensor", t).text, problem);
 }
 
-hst_status hst_trainer_add(hst_trainer *trainer, hst_tensor *parameter, hst_decay decay) {
+/* The buffers of a parameter, with a new working copy if the forward dtype calls for one. */
+static hst_buffers buffers_for(const tensor *t, hst_dtype forward, int group, storage **working) {
+    const int64_t count = hst_element_count(t->shape);
+    *working = forward != HST_FP32 && t->dtype == HST_FP32
+                   ? hst_storage_new(t->context, count * element_bytes(forward))
+                   : NULL;
+    return (hst_buffers){count,
+                         data_of(t),
+                         t->dtype,
+                         .working = *working ? (*working)->data : NULL,
+                         .working_dtype = forward,
+                         .group = group};
+}
+
+static void set_working(storage *weights, storage *working, hst_dtype dtype) {
+    hst_storage_release(weights->working);
+    weights->working = working;
+    weights->working_dtype = dtype;
+}
+
+static void add_weights(hst_trainer *trainer, tensor *t, int group) {
+    hst_context *context = trainer->context;
+    const char *name = t->node->name;
+    tensor *weights =
+        needs_converting(trainer, t) ? hst_empty(context, trainer->policy.parameters, t->shape) : t;
+    storage *working;
+    const hst_buffers buffers = buffers_for(weights, trainer->policy.forward, group, &working);
+    if (!context->error)
+        hst_keep_error(context, hst_optimizer_add(trainer->optimizer, name, &buffers));
+    if (context->error) {
+        hst_storage_release(working);
+        return;
+    }
+    if (weights != t) {
+        hst_keep_error(context, hst_optimizer_take_master(trainer->optimizer, name, data_of(t)));
+        hst_drop_gradient(t->node);
+        t->node->gradient.dtype = weights->dtype;
+        tensor converted = *weights;
+        converted.node = t->node;
+        hst_assign(t, &converted);
+    }
+    set_working(t->storage, working, trainer->policy.forward);
+    t->storage->is_trained = true;
+    hst_assign(&trainer->parameters[trainer->count++], t);
+}
+
+hst_status hst_trainer_add(hst_trainer *trainer, hst_tensor *parameter, int group) {
     hst_context *context = trainer->context;
     HST_TRY(hst_check(parameter));
-    const tensor *t = hst_open(parameter, "trainer");
+    tensor *t = hst_open(parameter, "trainer");
     HST_TRY(check_parameter(trainer, t));
     if (!hst_heap_grow(&context->device->host, &trainer->parameters, trainer->count, sizeof *t))
         return HST_OUT_OF_MEMORY;
-
-    const int64_t count = hst_element_count(t->shape);
-    storage *working = NULL;
-    if (trainer->forward != HST_FP32 && t->dtype == HST_FP32)
-        working = hst_storage_new(context, count * element_bytes(trainer->forward));
-    HST_TRY(hst_take_error(context));
-    const hst_buffers buffers = {
-        .count = count,
-        .weights = data_of(t),
-        .weight_dtype = t->dtype,
-        .working = working ? working->data : NULL,
-        .working_dtype = trainer->forward,
-        .no_decay = decay == HST_NO_DECAY,
-    };
-    if (hst_optimizer_add(trainer->optimizer, t->node->name, &buffers) != HST_OK) {
-        hst_storage_release(working);
-        return hst_error_status();
-    }
-    t->storage->working = working;
-    t->storage->working_dtype = trainer->forward;
-    t->storage->is_trained = true;
-    hst_graph_free(&trainer->graph, context);
-    hst_assign(&trainer->parameters[trainer->count++], t);
-    return HST_OK;
-}
-
-hst_status hst_trainer_backward(hst_trainer *trainer, hst_tensor *loss) {
-    hst_context *context = trainer->context;
-    const tensor *t = hst_open(loss, "backward");
-    if (t && t->context == context) {
-        hst_backward_from(t, &trainer->scale);
-        hst_copy_into(&trainer->loss, t);
-    } else {
-        hst_poison(context, HST_INVALID, "backward: the loss is NULL, or of another context");
-    }
-    trainer->backward_failed |= context->error != HST_OK;
+    const scope temporaries = hst_enter(context);
+    add_weights(trainer, t, group);
+    hst_leave(context, temporaries, NULL);
+    /* The fp32 values of a converted parameter would otherwise lie idle in the pool for good. */
+    if (trainer->policy.parameters != HST_FP32) hst_pool_trim(context->device->buffers);
     return hst_take_error(context);
 }
 
-static hst_status apply_gradients(hst_trainer *trainer) {
-    HST_TRY(hst_take_error(trainer->context));
-    if (trainer->backward_failed)
-        return hst_fail(HST_INVALID, "update: refused, since a backward pass failed");
-    bool has_any = false;
-    for (int64_t i = 0; i < trainer->count; i++) {
-        const tensor *gradient = &trainer->parameters[i].node->gradient;
-        HST_TRY(
-            hst_optimizer_set_gradients(trainer->optimizer, i, data_of(gradient), gradient->dtype));
-        has_any |= gradient->storage != NULL;
+/* If this fails part of the way, the rest keep their old copies, and products then cast the
+ * weights. */
+static hst_status change_working_copies(hst_trainer *trainer, hst_dtype forward) {
+    for (const tensor *t = trainer->parameters; t < trainer->parameters + trainer->count; t++) {
+        const int group = hst_optimizer_group_of(trainer->optimizer, t->node->name);
+        if (group < 0 || t->storage->working_dtype == forward) continue;
+        storage *working;
+        const hst_buffers buffers = buffers_for(t, forward, group, &working);
+        if (hst_take_error(trainer->context) != HST_OK ||
+            hst_optimizer_rebind(trainer->optimizer, t->node->name, &buffers) != HST_OK) {
+            hst_storage_release(working);
+            return hst_error_status();
+        }
+        set_working(t->storage, working, forward);
     }
-    if (!has_any)
-        return hst_fail(HST_INVALID, "update: no parameter of the trainer has a gradient");
-    return hst_step(trainer->optimizer, NULL);
+    return HST_OK;
 }
 
-static hst_status finish_step(hst_trainer *trainer, hst_status status, hst_step_report *report) {
-    for (int64_t i = 0; i < trainer->count; i++) {
-        mark_written(trainer->parameters[i].storage);
-        hst_drop_gradient(trainer->parameters[i].node);
-    }
-    mark_written(trainer->scale.storage);
-    trainer->backward_failed = false;
-    return status == HST_OK && report ? hst_trainer_report(trainer, report) : status;
+hst_status hst_trainer_set_policy(hst_trainer *trainer, const hst_policy *policy) {
+    if (policy->parameters != trainer->policy.parameters)
+        return hst_fail(
+            HST_INVALID, "the parameters are %s, and cannot become %s once a trainer is made",
+            hst_dtype_name(trainer->policy.parameters), hst_dtype_name(policy->parameters));
+    HST_TRY(hst_optimizer_set_policy(trainer->optimizer, policy));
+    trainer->policy = *policy;
+    hst_mark_written(trainer);
+    return change_working_copies(trainer, policy->forward);
 }
 
-hst_status hst_trainer_update(hst_trainer *trainer, hst_step_report *report) {
-    return finish_step(trainer, apply_gradients(trainer), report);
-}
-
-static hst_status run_step(void *argument) {
-    hst_trainer *trainer = argument;
-    hst_context *context = trainer->context;
-    scope step = hst_enter(context), forward = hst_enter(context);
-    context->modes.autocast = trainer->forward;
-    context->modes.loss_scale = &trainer->scale;
-    /* With the forward pass's scope closed, the tape alone holds the activations, and can free each
-     * as the backward pass is done with it. */
-    tensor *loss =
-        hst_leave(context, forward, hst_open(trainer->loss_fn(trainer->loss_user), "the loss"));
-    hst_status status = hst_trainer_backward(trainer, hst_handle(loss));
-    hst_leave(context, step, NULL);
-    return status == HST_OK ? apply_gradients(trainer) : status;
-}
-
-/* A graph starts from no gradients and no error, as it did when it was captured. */
-static bool starts_clean(const hst_trainer *trainer) {
-    bool is_clean = !trainer->context->error && !trainer->backward_failed;
-    for (int64_t i = 0; i < trainer->count; i++)
-        is_clean &= !trainer->parameters[i].node->gradient.storage;
-    return is_clean;
-}
-
-hst_status hst_train_step(hst_trainer *trainer, hst_loss_fn loss, void *user,
-                          hst_step_report *report) {
-    if (loss != trainer->loss_fn || user != trainer->loss_user)
-        hst_graph_free(&trainer->graph, trainer->context);
-    trainer->loss_fn = loss;
-    trainer->loss_user = user;
-    if (!trainer->captures || !starts_clean(trainer))
-        return finish_step(trainer, run_step(trainer), report);
-
-    hst_optimizer_forget_table(trainer->optimizer);
-    const hst_status status = hst_graph_run(&trainer->graph, trainer->context, run_step, trainer);
-    hst_optimizer_forget_table(trainer->optimizer);
-    return finish_step(trainer, status, report);
-}
-
-hst_status hst_trainer_report(hst_trainer *trainer, hst_step_report *report) {
-    return hst_optimizer_report(trainer->optimizer, report);
+hst_status hst_trainer_visit_state(hst_trainer *trainer, hst_state_fn visit, void *user) {
+    random_stream *random = &trainer->context->random;
+    uint64_t words[2] = {random->seed, random->number};
+    hst_mark_written(trainer);
+    HST_TRY(hst_optimizer_visit_state(trainer->optimizer, visit, user));
+    HST_TRY(visit(user, "random", hst_vector(words, HST_I64, 2)));
+    if (words[0] != random->seed) hst_graph_free(&trainer->graph, trainer->context);
+    random->seed = words[0], random->number = words[1];
+    return HST_OK;
 }

@@ -122,7 +122,7 @@ static void check_stochastic_rounding_keeps_the_mean(hst_dtype from, hst_dtype t
 
 static void check_statistics(hst_dtype from) {
     const double values[] = {1 + 0x1p-12, -70000, 0x1p-30, NAN, INFINITY, 0, 3, 2049};
-    double source[COUNT_OF(values)];
+    double source[COUNT_OF(values)] = {0};
     const hst_array x = hst_vector(source, from, COUNT_OF(values));
     OK(hst_cast(x, hst_vector(values, HST_FP64, x.columns), NULL));
     hst_cast_stats s = {0};
@@ -201,7 +201,7 @@ static void check_rounding_in_place_and_errors(void) {
 
 /* Long enough to be streamed past the caches, and with "all", to need 64-bit indices. */
 static void check_long_arrays(int64_t count) {
-    uint16_t *ones = malloc(2 * count + 2), *scaled = malloc(2 * count + 2);
+    uint16_t *ones = calloc(count + 1, 2), *scaled = calloc(count + 1, 2);
     const hst_array x = hst_vector(ones + 1, HST_BF16, count),
                     y = hst_vector(scaled + 1, HST_BF16, count);
     double result = 0;

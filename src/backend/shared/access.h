@@ -49,7 +49,8 @@ LANE_FN lane lane_round(lane x, hst_dtype dtype) {
 /* x in the first n lanes, and `filler` in the rest. */
 LANE_FN lane first_lanes(lane x, int64_t n, float filler) {
     if (n >= LANES) return x;
-    return lane_select(ulane_less(lane_positions(), ulane_of((uint32_t)n)), x, lane_of(filler));
+    return lane_select(ulane_less(lane_positions(), ulane_of((uint32_t)max64(n, 0))), x,
+                       lane_of(filler));
 }
 
 LANE_FN buffer buffer_of(const void *data, hst_dtype dtype) {

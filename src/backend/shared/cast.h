@@ -11,9 +11,7 @@ typedef struct {
     lane sums[CAST_SUMS], largest[CAST_MAXIMA];
 } cast_tally;
 
-LANE_FN lane magnitude_of(lane x) { return lane_from_bits(lane_bits(x) & 0x7FFFFFFFU); }
 LANE_FN lane one_where(lane_mask mask) { return lane_select(mask, lane_of(1), lane_of(0)); }
-LANE_FN lane_mask is_finite(lane size) { return lane_less(size, lane_of(INFINITY)); }
 
 /* What a cast did. Lanes past the end hold an exact cast of zero. */
 typedef struct {

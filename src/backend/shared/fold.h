@@ -3,6 +3,7 @@
 #define HST_BACKEND_SHARED_FOLD_H
 
 #include "backend/shared/access.h"
+#include "math/elementary.h"
 
 LANE_FN lane fold_combine(fold_op op, lane a, lane b) {
     if (op != FOLD_LARGEST) return a + b;
@@ -15,8 +16,7 @@ LANE_FN lane fold_lane(fold_op op, lane so_far, buffer x, buffer y, float factor
     const lane value = lane_load(x, i, n);
     if (op == FOLD_DOT) return lane_fma(value, lane_load(y, i, n), so_far);
     if (op == FOLD_SQUARES) return lane_fma(value * factor, value * factor, so_far);
-    return fold_combine(op, so_far,
-                        op == FOLD_SUM ? value : lane_from_bits(lane_bits(value) & 0x7FFFFFFFU));
+    return fold_combine(op, so_far, op == FOLD_SUM ? value : magnitude_of(value));
 }
 
 LANE_FN float fold_across(fold_op op, lane x) {

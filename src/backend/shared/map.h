@@ -15,6 +15,7 @@ LANE_FN lane map_formula(map_op op, const lane *x, const float *constants, uint6
     case MAP_NORMAL: return random_normal(key, position) * constants[0];
     case MAP_COPY: return x[0];
     case MAP_AFFINE: return x[0] * constants[0] + constants[1];
+    case MAP_CLIP: return clip_finite(x[0], constants[0]);
     case MAP_DROPOUT: return x[0] * dropout_factor(key, position, constants[0]);
     case MAP_EXP: return lane_exp(x[0]);
     case MAP_LOG: return lane_log(x[0]);

@@ -17,7 +17,7 @@ static attention_args shape_of(hst_shape qkv, hst_dtype dtype, const op_settings
 static hst_tensor *plain(const op *call, const attention_args *a) {
     hst_context *context = call->context;
     const int64_t width = a->heads * a->depth;
-    hst_autocast(context, call->dtype);
+    multiply_in(call);
     hst_tensor *qkv[3]; /* each [batch, heads, length, depth] */
     for (int i = 0; i < 3; i++) {
         hst_tensor *part = hst_slice(input(call, 0), 2, i * width, width);
@@ -89,8 +89,7 @@ static void backward(node *self, hst_tensor *gradient) {
 }
 
 hst_tensor *hst_causal_attention(hst_tensor *qkv, int heads, float dropout) {
-    static const op_kind kind = {"attention",        PRODUCT,
-                                 .inputs = 1,        .saved = SAVED_COUNT,
-                                 .forward = forward, .backward = backward};
+    static const op_kind kind = {"attention",          .is_product = true, .inputs = 1,
+                                 .saved = SAVED_COUNT, .forward = forward, .backward = backward};
     return APPLY(&kind, ((op_settings){.heads = heads, .constants = {dropout}}), qkv);
 }

@@ -97,7 +97,8 @@ hst_tensor *hst_less(hst_tensor *a, hst_tensor *b) {
 }
 
 static hst_tensor *where_forward(op *call) {
-    call->dtype = hst_widest_input(call, 1); /* the condition has no say */
+    /* The condition has no say, unless the policy has overruled all the inputs. */
+    if (call->dtype == hst_widest_input(call, 0)) call->dtype = hst_widest_input(call, 1);
     return saving_inputs(call);
 }
 
@@ -132,11 +133,7 @@ static void exp_backward(node *self, hst_tensor *g) {
 }
 
 hst_tensor *hst_exp(hst_tensor *x) {
-    static const op_kind kind = {"exp",
-                                 NEEDS_FP32,
-                                 .inputs = 1,
-                                 .saved = 1,
-                                 .forward = saving_result,
+    static const op_kind kind = {"exp", .inputs = 1, .saved = 1, .forward = saving_result,
                                  .backward = exp_backward};
     return APPLY(&kind, MAPPING(EXP), x);
 }
@@ -146,11 +143,7 @@ static void log_backward(node *self, hst_tensor *g) {
 }
 
 hst_tensor *hst_log(hst_tensor *x) {
-    static const op_kind kind = {"log",
-                                 NEEDS_FP32,
-                                 .inputs = 1,
-                                 .saved = 1,
-                                 .forward = saving_inputs,
+    static const op_kind kind = {"log", .inputs = 1, .saved = 1, .forward = saving_inputs,
                                  .backward = log_backward};
     return APPLY(&kind, MAPPING(LOG), x);
 }
@@ -160,11 +153,7 @@ static void sqrt_backward(node *self, hst_tensor *g) {
 }
 
 hst_tensor *hst_sqrt(hst_tensor *x) {
-    static const op_kind kind = {"sqrt",
-                                 NEEDS_FP32,
-                                 .inputs = 1,
-                                 .saved = 1,
-                                 .forward = saving_result,
+    static const op_kind kind = {"sqrt", .inputs = 1, .saved = 1, .forward = saving_result,
                                  .backward = sqrt_backward};
     return APPLY(&kind, MAPPING(SQRT), x);
 }
@@ -211,7 +200,8 @@ hst_tensor *hst_masked(hst_tensor *x, dropout_mask mask) {
 }
 
 static hst_tensor *dropout_forward(op *call) {
-    return hst_masked(input(call, 0), hst_dropout_mask(call, call->settings.constants[0]));
+    return hst_masked(hst_to(input(call, 0), call->dtype),
+                      hst_dropout_mask(call, call->settings.constants[0]));
 }
 
 hst_tensor *hst_dropout(hst_tensor *x, float probability) {

@@ -71,8 +71,8 @@ static void backward(node *self, hst_tensor *gradient) {
 }
 
 hst_tensor *hst_layer_norm(hst_tensor *x, hst_tensor *weight, hst_tensor *bias, float epsilon) {
-    static const op_kind kind = {"layer_norm",         NEEDS_FP32,         .inputs = 3,
-                                 .saved = SAVED_COUNT, .forward = forward, .backward = backward};
+    static const op_kind kind = {"layer_norm", .inputs = 3, .saved = SAVED_COUNT,
+                                 .forward = forward, .backward = backward};
     return APPLY(&kind, (op_settings){.constants = {epsilon}}, x, weight, bias);
 }
 

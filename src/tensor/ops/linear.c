@@ -23,7 +23,7 @@ static int64_t rows_of(hst_shape shape) {
 }
 
 static hst_tensor *plain(const op *call, hst_shape shape) {
-    hst_autocast(call->context, call->dtype);
+    multiply_in(call);
     hst_tensor *x = hst_reshape(input(call, X), HST_SHAPE(rows_of(shape), last_dim(call->in[X])));
     hst_tensor *y = hst_reshape(hst_matmul(x, hst_transpose(input(call, WEIGHT), 0, 1)), shape);
     if (call->in[BIAS]) y = hst_to(hst_add(y, input(call, BIAS)), call->dtype);
@@ -124,7 +124,7 @@ static void backward(node *self, hst_tensor *gradient) {
 hst_tensor *hst_dense(hst_tensor *x, hst_tensor *weight, hst_tensor *bias,
                       hst_dense_options options) {
     static const op_kind kind = {"linear",
-                                 PRODUCT,
+                                 .is_product = true,
                                  .inputs = 4,
                                  .optional_inputs = 2,
                                  .saved = SAVED_COUNT,

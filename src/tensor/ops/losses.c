@@ -22,7 +22,7 @@ static hst_tensor *cross_entropy_forward(op *call) {
 }
 
 hst_tensor *hst_cross_entropy(hst_tensor *logits, hst_tensor *labels) {
-    static const op_kind kind = {"cross_entropy", NEEDS_FP32, .inputs = 2, .integer_inputs = 1 << 1,
+    static const op_kind kind = {"cross_entropy", .inputs = 2, .integer_inputs = 1 << 1,
                                  .forward = cross_entropy_forward};
     return APPLY(&kind, NO_SETTINGS, logits, labels);
 }
@@ -113,6 +113,7 @@ static hst_tensor *head_forward(op *call) {
         !check_labels(call, call->in[X], call->in[LABELS]))
         return NULL;
     if (is_fused(call)) return fused_head(call);
+    multiply_in(call);
     return hst_cross_entropy(hst_linear(input(call, X), input(call, WEIGHT), NULL),
                              input(call, LABELS));
 }
@@ -128,12 +129,9 @@ static void head_backward(node *self, hst_tensor *gradient) {
 }
 
 hst_tensor *hst_linear_cross_entropy(hst_tensor *x, hst_tensor *weight, hst_tensor *labels) {
-    static const op_kind kind = {"linear_cross_entropy",
-                                 PRODUCT,
-                                 .inputs = 3,
-                                 .integer_inputs = 1 << LABELS,
-                                 .saved = SAVED_COUNT,
-                                 .forward = head_forward,
-                                 .backward = head_backward};
+    static const op_kind kind = {
+        "linear_cross_entropy",        .is_product = true,   .inputs = 3,
+        .integer_inputs = 1 << LABELS, .saved = SAVED_COUNT, .forward = head_forward,
+        .backward = head_backward};
     return APPLY(&kind, NO_SETTINGS, x, weight, labels);
 }

@@ -46,6 +46,22 @@ static matrix batch_of(const tensor *x, hst_dtype dtype, const tensor **values) 
     return is_transposed ? transposed(m) : m;
 }
 
+/* With narrow sums, each stretch of k is added to a result that has been rounded since the last. */
+static void run_in_stretches(hst_context *context, gemm_args product) {
+    enum { NARROW_SUM_TERMS = 32 };
+    const int64_t k = product.k;
+    const int64_t stretch =
+        context->modes.has_narrow_sums && product.c.dtype != HST_FP32 ? NARROW_SUM_TERMS : k;
+    for (int64_t first = 0; first < k && !context->error; first += stretch) {
+        gemm_args part = product;
+        part.k = min64(stretch, k - first);
+        part.a.data = element_at(part.a.data, part.a.dtype, first * part.a.column_stride);
+        part.b.data = element_at(part.b.data, part.b.dtype, first * part.b.row_stride);
+        if (first > 0) part.finish.residual = (buffer){part.c.data, part.c.dtype};
+        RUN(context, gemm, &part);
+    }
+}
+
 static hst_tensor *matmul_forward(op *call) {
     const tensor *a = call->in[0], *b = call->in[1];
     const int rank = a->shape.rank;
@@ -73,7 +89,7 @@ static hst_tensor *matmul_forward(op *call) {
         product.c = matrix_of(y);
         product.c.batch_stride = product.m * product.n;
         product.batch = hst_element_count(shape) / product.c.batch_stride;
-        RUN(call->context, gemm, &product);
+        run_in_stretches(call->context, product);
     }
     return hst_record(call, y, values);
 }
@@ -86,11 +102,8 @@ static void matmul_backward(node *self, hst_tensor *g) {
 }
 
 hst_tensor *hst_matmul(hst_tensor *a, hst_tensor *b) {
-    static const op_kind kind = {"matmul",
-                                 PRODUCT,
-                                 .inputs = 2,
-                                 .saved = 2,
-                                 .forward = matmul_forward,
-                                 .backward = matmul_backward};
+    static const op_kind kind = {
+        "matmul",   .is_product = true,        .inputs = 2,
+        .saved = 2, .forward = matmul_forward, .backward = matmul_backward};
     return APPLY(&kind, NO_SETTINGS, a, b);
 }

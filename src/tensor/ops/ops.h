@@ -14,11 +14,18 @@ static inline hst_tensor *saved(node *self, int index) {
 
 static inline bool is_empty(const tensor *x) { return hst_element_count(x->shape) == 0; }
 
-/* Whether to run the kernels, which never take an empty input. */
+/* Whether to run the kernels. They take no empty input, keep their gradients in the forward dtype,
+ * and always sum in fp32. */
 static inline bool is_fused(const op *call) {
     for (int i = 0; i < call->kind->inputs; i++)
         if (call->in[i] && is_empty(call->in[i])) return false;
-    return call->context->modes.fusion;
+    const modes *m = &call->context->modes;
+    return m->fusion && !m->has_fp32_gradients && !m->has_narrow_sums;
+}
+
+/* Has the products inside a plain definition run in the op's dtype. */
+static inline void multiply_in(const op *call) {
+    call->context->modes.policy = &call->context->policies[call->dtype];
 }
 
 /* hst_dropout with a mask that has been drawn already. */

@@ -45,7 +45,7 @@ static void sum_backward(node *self, hst_tensor *g) {
 }
 
 hst_tensor *hst_sum(hst_tensor *x, int axis) {
-    static const op_kind kind = {"sum", NEEDS_FP32, .inputs = 1, .forward = reduce_forward,
+    static const op_kind kind = {"sum", .inputs = 1, .forward = reduce_forward,
                                  .backward = sum_backward};
     return APPLY(&kind, ((op_settings){.reduce = REDUCE_SUM, .axes = {axis}}), x);
 }
@@ -71,7 +71,7 @@ static hst_tensor *mean_forward(op *call) {
 }
 
 hst_tensor *hst_mean(hst_tensor *x, int axis) {
-    static const op_kind kind = {"mean", NEEDS_FP32, .inputs = 1, .forward = mean_forward};
+    static const op_kind kind = {"mean", .inputs = 1, .forward = mean_forward};
     return APPLY(&kind, (op_settings){.axes = {axis}}, x);
 }
 
@@ -88,7 +88,7 @@ static hst_tensor *softmax_forward(op *call) {
 }
 
 hst_tensor *hst_softmax(hst_tensor *x, int axis) {
-    static const op_kind kind = {"softmax", NEEDS_FP32, .inputs = 1, .forward = softmax_forward};
+    static const op_kind kind = {"softmax", .inputs = 1, .forward = softmax_forward};
     return APPLY(&kind, (op_settings){.axes = {axis}}, x);
 }
 
@@ -98,7 +98,6 @@ static hst_tensor *log_softmax_forward(op *call) {
 }
 
 hst_tensor *hst_log_softmax(hst_tensor *x, int axis) {
-    static const op_kind kind = {"log_softmax", NEEDS_FP32, .inputs = 1,
-                                 .forward = log_softmax_forward};
+    static const op_kind kind = {"log_softmax", .inputs = 1, .forward = log_softmax_forward};
     return APPLY(&kind, (op_settings){.axes = {axis}}, x);
 }
