@@ -27,9 +27,8 @@ LANE_FN lane weight_change(bool is_sgd, lane weight, lane gradient, lane *mean, 
 LANE_FN ulane split_high(lane master) { return (lane_bits(master) + 0x8000U) >> 16U; }
 LANE_FN ulane split_low(lane master) { return lane_bits(master) & 0xFFFFU; }
 
-/* `low` is in the top half of its lane. */
 LANE_FN lane join_split(lane high, ulane low) {
-    const lane joined = lane_from_bits(lane_bits(high) + ((low >> 16U) ^ 0x8000U) - 0x8000U);
+    const lane joined = lane_from_bits(lane_bits(high) + (low ^ 0x8000U) - 0x8000U);
     /* A weight overwritten with zero must not borrow from its sign. */
     return lane_select(lane_equal(joined, joined), joined, high);
 }

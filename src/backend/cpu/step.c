@@ -69,8 +69,10 @@ LANE_FN void update_block(const update_job *job, int64_t first, int64_t count, i
                           int64_t *counts) {
     lane means[BLOCK_LANES];
     ulane codes[BLOCK_LANES][MOMENTS], largest[MOMENTS] = {0};
+    ulane noise = update_noise(job, first);
     FOR_LANES (i, n, count) {
-        const update_result r = update_lanes(job, first + i, count == MOMENT_BLOCK ? LANES : n);
+        const update_result r =
+            update_lanes(job, first + i, count == MOMENT_BLOCK ? LANES : n, &noise);
         if (counts && (uint64_t)(first + i - sample) < SAMPLE_ELEMENTS) {
             int64_t found[HEALTH_COUNTS];
             count_health(job, &r, n, found);
@@ -98,29 +100,46 @@ static void update_any_block(const update_job *job, int64_t first, int64_t count
     update_block(job, first, count, sample, counts);
 }
 
+/* The usual case, Adam with fp32 or bf16 throughout, has the rest as constants too. */
 LANE_FN void update_whole_blocks(hst_weight_storage storage, hst_moment_storage moments,
-                                 update_job job, span s) {
+                                 bool is_usual, update_job job, span s) {
     job.p.storage = storage;
     job.moments = moments;
-    if (storage == HST_WEIGHTS_SPLIT) job.p.narrow.dtype = HST_BF16;
+    if (storage == HST_WEIGHTS_SPLIT || (is_usual && storage != HST_WEIGHTS_FP32))
+        job.p.narrow.dtype = HST_BF16;
     if (job.p.narrow.dtype == HST_FP32) __builtin_unreachable();
+    if (is_usual) {
+        job.p.gradient.dtype = storage == HST_WEIGHTS_FP32 ? HST_FP32 : HST_BF16;
+        job.is_sgd = false, job.value_limit = 0;
+        if (!job.p.moments[MEAN] || !job.p.moments[SQUARE]) __builtin_unreachable();
+    }
     for (int64_t first = s.first; first < s.end; first += MOMENT_BLOCK)
         update_block(&job, first, MOMENT_BLOCK, 0, NULL);
 }
 
 static void update_blocks(const update_job *job, span s) {
+    const hst_dtype usual = job->p.storage == HST_WEIGHTS_FP32 ? HST_FP32 : HST_BF16;
+    const bool is_usual = !job->is_sgd && job->value_limit == 0 && job->p.gradient.dtype == usual &&
+                          (usual == HST_FP32 || job->p.narrow.dtype == usual);
     UNROLL
     for (int choice = 0; choice < 4 * 3; choice++) {
         const hst_weight_storage storage = choice / 3;
         const hst_moment_storage moments = choice % 3;
-        if (job->p.storage == storage && job->moments == moments)
-            update_whole_blocks(storage, moments, *job, s);
+        if (job->p.storage != storage || job->moments != moments) continue;
+        if (is_usual)
+            update_whole_blocks(storage, moments, true, *job, s);
+        else
+            update_whole_blocks(storage, moments, false, *job, s);
     }
 }
 
 static void update_chunk(const update_job *job, span s) {
     const int64_t sample = sample_start(job, s.first, s.end - s.first);
-    const span sampled = span_of(sample / MOMENT_BLOCK, MOMENT_BLOCK, s.end);
+    if (sample < 0 && s.end % MOMENT_BLOCK == 0) {
+        update_blocks(job, s);
+        return;
+    }
+    const span sampled = span_of(max64(sample, s.first) / MOMENT_BLOCK, MOMENT_BLOCK, s.end);
     const int64_t whole_end = max64(s.end / MOMENT_BLOCK * MOMENT_BLOCK, sampled.end);
     int64_t counts[HEALTH_COUNTS] = {0};
     update_blocks(job, (span){s.first, sampled.first});
@@ -142,6 +161,7 @@ static void apply_task(const void *argument, int64_t task, int worker) {
 }
 
 hst_status ISA(step_apply)(hst_device *device, const step_args *a) {
+
     if (a->state->report.outcome != HST_STEP_APPLIED) return HST_OK;
     hst_parallel_for(&device->threads, ceil_div(a->chunk_count, CHUNKS_PER_TASK), apply_task, a);
     return HST_OK;

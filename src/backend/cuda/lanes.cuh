@@ -122,6 +122,8 @@ LANE_FN lane load_floats(const float *from, int64_t n) {
 
 LANE_FN halves low_halves(ulane x) { return {x[0] | x[1] << 16, x[2] | x[3] << 16}; }
 
+LANE_FN ulane whole_words(halves x) { return {{x.x & 0xFFFF, x.x >> 16, x.y & 0xFFFF, x.y >> 16}}; }
+
 LANE_FN halves load_halves(const uint16_t *from, int64_t n) {
     if (n == WHOLE) return *(const halves *)from;
     return low_halves(each([&](int i) { return i < n ? (uint32_t)from[i] : 0U; }));

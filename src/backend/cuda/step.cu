@@ -80,7 +80,8 @@ LANE_FN uint32_t largest_in_warp(ulane codes) {
 
 /* Threads past the end still come, with nothing left, since their warp needs them. */
 LANE_FN void update_own_lane(const update_job &job, int64_t i, int64_t n, int64_t sample) {
-    const update_result r = update_lanes(&job, i, n);
+    ulane noise = update_noise(&job, i);
+    const update_result r = update_lanes(&job, i, n, &noise);
     if (n > 0 && (uint64_t)(i - sample) < SAMPLE_ELEMENTS) {
         int64_t counts[HEALTH_COUNTS];
         count_health(&job, &r, n, counts);

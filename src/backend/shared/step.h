@@ -47,7 +47,7 @@ LANE_FN lane load_master(const step_parameter *p, int64_t i, int64_t n) {
     const lane weight = lane_load(p->narrow, i, n);
     if (p->storage == HST_WEIGHTS_STOCHASTIC) return weight;
     if (p->storage == HST_WEIGHTS_SPLIT)
-        return join_split(weight, lane_bits(lane_load(buffer_of(p->exact, HST_BF16), i, n)));
+        return join_split(weight, whole_words(load_halves((const uint16_t *)p->exact + i, n)));
     /* A weight that is not its master's rounding has been overwritten. */
     const lane master = load_floats((const float *)p->exact + i, n);
     return lane_select(lane_equal(lane_round(master, p->narrow.dtype), weight), master, weight);
@@ -82,7 +82,7 @@ LANE_FN void move_master(const master_args *a, int64_t i, int64_t n) {
 }
 
 LANE_FN ulane load_byte_lane(const void *from, int64_t i, int64_t n) {
-    return lane_bits(widen_bf16(load_bytes((const uint8_t *)from + i, n))) >> 16U;
+    return whole_words(load_bytes((const uint8_t *)from + i, n));
 }
 
 LANE_FN lane load_moment(const update_job *job, int which, int64_t i, int64_t n) {
@@ -104,7 +104,17 @@ typedef struct {
     lane gradient, change, before, after;
 } update_result;
 
-LANE_FN update_result update_lanes(const update_job *job, int64_t i, int64_t n) {
+LANE_FN ulane update_noise(const update_job *job, int64_t i) {
+    const bool is_needed =
+        job->p.storage == HST_WEIGHTS_STOCHASTIC || job->moments != HST_MOMENTS_FP32;
+    return is_needed ? random_bits(job->key, i) : ulane_of(0);
+}
+
+/* An odd factor gives other top bits, as uniform as the last, and those are all that rounding uses.
+ */
+LANE_FN ulane next_noise(ulane *noise) { return *noise = *noise * 0x9E3779B9U; }
+
+LANE_FN update_result update_lanes(const update_job *job, int64_t i, int64_t n, ulane *noise) {
     const step_parameter *p = &job->p;
     update_result r;
     lane moments[MOMENTS] = {load_moment(job, MEAN, i, n), load_moment(job, SQUARE, i, n)};
@@ -115,23 +125,19 @@ LANE_FN update_result update_lanes(const update_job *job, int64_t i, int64_t n) 
     r.change = weight_change(job->is_sgd, r.before, gradient * job->clip, &moments[MEAN],
                              &moments[SQUARE], &job->factors);
 
-    const bool needs_noise =
-        p->storage == HST_WEIGHTS_STOCHASTIC || job->moments != HST_MOMENTS_FP32;
-    ulane noise = needs_noise ? random_bits(job->key, i) : ulane_of(0);
-    r.after = store_master(p, i, n, r.before + r.change, HST_STOCHASTIC, noise);
+    r.after = store_master(p, i, n, r.before + r.change, HST_STOCHASTIC, next_noise(noise));
     r.mean = moments[MEAN];
     UNROLL
     for (int which = 0; which < MOMENTS; which++) {
-        noise = noise *
-                0x9E3779B9U; /* an odd factor gives other top bits, which are all that is used */
-                             /* Lanes past the end must not move their block's base. */
-        r.codes[which] = moment_code(first_lanes(moments[which], n, 0), noise);
+        const ulane own_noise = next_noise(noise);
+        /* Lanes past the end must not move their block's base. */
+        r.codes[which] = moment_code(first_lanes(moments[which], n, 0), own_noise);
         if (p->moments[which] && job->moments == HST_MOMENTS_FP32)
             store_floats((float *)p->moments[which] + i, n, moments[which]);
         if (p->moments[which] && job->moments == HST_MOMENTS_BF16)
-            store_halves(
-                (uint16_t *)p->moments[which] + i, n,
-                low_halves(shift_rounding(lane_bits(moments[which]), 16, HST_STOCHASTIC, noise)));
+            store_halves((uint16_t *)p->moments[which] + i, n,
+                         low_halves(shift_rounding(lane_bits(moments[which]), 16, HST_STOCHASTIC,
+                                                   own_noise)));
     }
     return r;
 }
@@ -150,12 +156,15 @@ LANE_FN void store_byte_moments(const step_parameter *p, int64_t i, int64_t n, l
         store_bytes((uint8_t *)p->moments[SQUARE] + i, n, above_base(codes[SQUARE], bases >> 16));
 }
 
-/* Each chunk gives a few elements to the health counts, and other ones at each step. */
-enum { SAMPLE_ELEMENTS = 16 };
+/* Each chunk gives a few elements to the health counts at every eighth update, from the first chunk
+ * at the first update on. */
+enum { SAMPLE_ELEMENTS = 16, NO_SAMPLE = -SAMPLE_ELEMENTS };
 
 LANE_FN int64_t sample_start(const update_job *job, int64_t first, int64_t count) {
-    const uint32_t choices = (uint32_t)ceil_div(count, SAMPLE_ELEMENTS);
-    return first + (int64_t)((uint32_t)random_at(job->key, first) % choices) * SAMPLE_ELEMENTS;
+    const uint64_t dice = random_at(job->key, first);
+    if ((first / STEP_CHUNK + job->p.progress->updates) % 8 != 1) return NO_SAMPLE;
+    return first +
+           (int64_t)((uint32_t)dice % (uint32_t)ceil_div(count, SAMPLE_ELEMENTS)) * SAMPLE_ELEMENTS;
 }
 
 LANE_FN void count_health(const update_job *job, const update_result *r, int64_t n,

@@ -35,8 +35,9 @@ LANE_FN float lane_largest(lane x) {
 #include "math/round.h"
 
 LANE_FN lane lane_exp2(lane x) { return exp2_by_parts(x); }
+LANE_FN ulane whole_words(halves x) { return (ulane)_mm256_cvtepu16_epi32((__m128i)x); }
 LANE_FN lane widen_fp16(halves x) { return _mm256_cvtph_ps((__m128i)x); }
-LANE_FN lane widen_bf16(halves x) { return bf16_to_fp32((ulane)_mm256_cvtepu16_epi32((__m128i)x)); }
+LANE_FN lane widen_bf16(halves x) { return bf16_to_fp32(whole_words(x)); }
 LANE_FN halves narrow_fp16(lane x) { return (halves)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 
 LANE_FN halves low_halves(ulane x) {

@@ -87,8 +87,9 @@ LANE_FN lane lane_exp2(lane x) {
 }
 
 LANE_FN halves low_halves(ulane x) { return (halves)_mm512_cvtepi32_epi16((__m512i)x); }
+LANE_FN ulane whole_words(halves x) { return (ulane)_mm512_cvtepu16_epi32((__m256i)x); }
 LANE_FN lane widen_fp16(halves x) { return _mm512_cvtph_ps((__m256i)x); }
-LANE_FN lane widen_bf16(halves x) { return bf16_to_fp32((ulane)_mm512_cvtepu16_epi32((__m256i)x)); }
+LANE_FN lane widen_bf16(halves x) { return bf16_to_fp32(whole_words(x)); }
 
 LANE_FN halves narrow_fp16(lane x) {
     return (halves)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);

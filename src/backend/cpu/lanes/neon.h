@@ -25,6 +25,7 @@ LANE_FN lane lane_max(lane a, lane b) { return vbslq_f32(vcgtq_f32(a, b), a, b);
 
 LANE_FN lane lane_exp2(lane x) { return exp2_by_parts(x); }
 LANE_FN halves low_halves(ulane x) { return vmovn_u32(x); }
+LANE_FN ulane whole_words(halves x) { return vmovl_u16(x); }
 LANE_FN lane widen_fp16(halves x) { return vcvt_f32_f16(vreinterpret_f16_u16(x)); }
 LANE_FN lane widen_bf16(halves x) { return (lane)vshll_n_u16(x, 16); }
 LANE_FN halves narrow_fp16(lane x) { return vreinterpret_u16_f16(vcvt_f16_f32(x)); }

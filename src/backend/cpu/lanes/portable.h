@@ -29,8 +29,9 @@ LANE_FN float lane_largest(lane x) {
 #include "math/round.h"
 
 LANE_FN lane lane_exp2(lane x) { return exp2_by_parts(x); }
-LANE_FN lane widen_fp16(halves x) { return fp16_to_fp32(__builtin_convertvector(x, ulane)); }
-LANE_FN lane widen_bf16(halves x) { return bf16_to_fp32(__builtin_convertvector(x, ulane)); }
+LANE_FN ulane whole_words(halves x) { return __builtin_convertvector(x, ulane); }
+LANE_FN lane widen_fp16(halves x) { return fp16_to_fp32(whole_words(x)); }
+LANE_FN lane widen_bf16(halves x) { return bf16_to_fp32(whole_words(x)); }
 LANE_FN halves low_halves(ulane x) { return __builtin_convertvector(x, halves); }
 LANE_FN halves narrow_fp16(lane x) { return low_halves(round_to_nearest(x, HST_FP16)); }
 LANE_FN halves narrow_bf16(lane x) { return low_halves(round_to_nearest(x, HST_BF16)); }
