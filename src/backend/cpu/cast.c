@@ -64,8 +64,8 @@ typedef void (*cast_loop)(const cast_rule *rule, run r, cast_summary *summary, b
     TO_EACH_FLOAT(X, FP16)                                                                         \
     TO_EACH_FLOAT(X, BF16)                                                                         \
     TO_EACH_FLOAT(X, E4M3)                                                                         \
-    TO_EACH_FLOAT(X, E5M2) TO_EACH_FLOAT(X, FP64) BOTH_WAYS(X, U8) BOTH_WAYS(X, I32)               \
-        BOTH_WAYS(X, U32) BOTH_WAYS(X, I64)
+    TO_EACH_FLOAT(X, E5M2)                                                                         \
+    TO_EACH_FLOAT(X, FP64) BOTH_WAYS(X, U8) BOTH_WAYS(X, I32) BOTH_WAYS(X, U32) BOTH_WAYS(X, I64)
 #define PLAIN_LOOP(from, to)                                                                       \
     LOOP(from##_to_##to, is_integer(HST_##to) ? MISFITS : NOTHING, HST_##from, HST_##to)
 #define PLAIN_ENTRY(from, to) [HST_##from][HST_##to] = from##_to_##to,

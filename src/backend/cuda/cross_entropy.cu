@@ -62,8 +62,7 @@ static hst_status score(hst_device *device, const cross_entropy_args *a) {
     const size_t bytes = a->row_stride * element_bytes(dtype),
                  most = card.properties.sharedMemPerBlockOptin - 1024;
     geometry g = {(unsigned)a->rows,
-                  (unsigned)min64(round_up(ceil_div(a->classes, 16 * LANES), WARP),
-                                  getenv("X_CE") ? atoi(getenv("X_CE")) : 512)};
+                  (unsigned)min64(round_up(ceil_div(a->classes, 16 * LANES), WARP), 2 * BLOCK)};
     if (bytes > most) return launch(device, score_kernel<dtype, false>, g, *a, &card.shared->fault);
     g.shared_bytes = bytes;
     CUDA_TRY(cudaFuncSetAttribute(score_kernel<dtype, true>,

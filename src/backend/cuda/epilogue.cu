@@ -99,9 +99,8 @@ static __global__ void derive_kernel(const epilogue_backward_args a, float *part
 }
 
 hst_status cuda_epilogue_backward(hst_device *device, const epilogue_backward_args *a) {
-    const geometry g = tiles(a->rows, a->columns,
-                             (getenv("X_EB") ? atoi(getenv("X_EB")) : 24L) *
-                                 gpu_of(device).properties.multiProcessorCount);
+    const geometry g =
+        tiles(a->rows, a->columns, 24L * gpu_of(device).properties.multiProcessorCount);
     const int64_t stride = round_up(a->columns, LANES);
     const scratch parts(device, g.blocks.y * stride * sizeof(float));
     HST_TRY(parts.status());

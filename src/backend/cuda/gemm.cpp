@@ -181,15 +181,9 @@ hst_status pick_fastest(hst_device *device, plan &p, const gemm_args &g,
             CUDA_TRY(cudaEventSynchronize(ended));
             float time;
             CUDA_TRY(cudaEventElapsedTime(&time, began, ended));
-            if (getenv("X_LOG")) fprintf(stderr, " %.1f", time * 1e3 / repeats);
             if (time < best) best = time, p.algorithm = candidates[i].algo;
         }
     }
-    if (getenv("X_LOG"))
-        fprintf(stderr, "\n  ^ %ldx%ldx%ld %c%c c%d ep%d res%d: %.0f TF\n", g.m, g.n, g.k,
-                "NT"[operation_on(g.a)], "NT"[operation_on(g.b)], g.c.dtype,
-                fused_epilogue(g.finish), !!g.finish.residual.data,
-                2e-9 * g.m * g.n * g.k * repeats / best);
     return HST_OK;
 }
 
@@ -219,8 +213,7 @@ hst_status make_plan(hst_device *device, plan &p, const gemm_args &g) {
     p.algorithm = candidates[0].algo;
     /* The search pays only for a step that will be replayed, and its winner varies from run to run.
      */
-    const bool searches =
-        device->is_rehearsing && !device->is_deterministic && count > 1 && !getenv("X_NOTUNE");
+    const bool searches = device->is_rehearsing && !device->is_deterministic && count > 1;
     return searches ? pick_fastest(device, p, g, candidates, count) : HST_OK;
 }
 
@@ -268,8 +261,8 @@ bool may_fuse(const gemm_args &g) {
     if (e.scaling.columns || (g.c.dtype != g.a.dtype && g.c.dtype != HST_FP32)) return false;
     if (e.residual.data && e.residual.dtype != g.c.dtype) return false;
     /* cuBLASLt adds the residual before its GELU, which is only as exact as 16 bits need. */
-    return e.activation == HST_IDENTITY || (!e.residual.data && g.c.dtype != HST_FP32 &&
-                                            g.c.row_stride % 8 == 0 && !getenv("X_NOGELU"));
+    return e.activation == HST_IDENTITY ||
+           (!e.residual.data && g.c.dtype != HST_FP32 && g.c.row_stride % 8 == 0);
 }
 
 hst_status in_two_passes(hst_device *device, const gemm_args &g) {
@@ -345,37 +338,6 @@ hst_status one_product(hst_device *device, gemm_args g) {
 
 hst_status cuda_gemm(hst_device *device, const gemm_args *a) {
     if (!gpu_of(device).gemms) HST_TRY(start(device));
-    if (getenv("X_SPLIT") && a->batch == 1 && !a->finish.bias.data) {
-        gemm_args x = *a, y = *a;
-        auto at = [](void *&p, hst_dtype d, int64_t i) {
-            if (p) p = element_at(p, d, i);
-        };
-        bool split = true;
-        if (a->n > 4096 && a->n % 8) {
-            x.n = a->n / 64 * 64;
-            y.n = a->n - x.n;
-            at(y.b.data, y.b.dtype, x.n * y.b.column_stride);
-            at(y.c.data, y.c.dtype, x.n);
-            at(y.finish.residual.data, y.c.dtype, x.n);
-        } else if (a->m > 4096 && a->m % 8) {
-            x.m = a->m / 64 * 64;
-            y.m = a->m - x.m;
-            at(y.a.data, y.a.dtype, x.m * y.a.row_stride);
-            at(y.c.data, y.c.dtype, x.m * y.c.row_stride);
-            at(y.finish.residual.data, y.c.dtype, x.m * y.c.row_stride);
-        } else if (a->k > 4096 && a->k % 8) {
-            x.k = a->k / 64 * 64;
-            y.k = a->k - x.k;
-            at(y.a.data, y.a.dtype, x.k * y.a.column_stride);
-            at(y.b.data, y.b.dtype, x.k * y.b.row_stride);
-            y.finish.residual = {y.c.data, y.c.dtype};
-        } else
-            split = false;
-        if (split) {
-            HST_TRY(cuda_gemm(device, &x));
-            return cuda_gemm(device, &y);
-        }
-    }
     bool ran = false;
     if (a->a.dtype == a->b.dtype && may_fuse(*a)) HST_TRY(try_product(device, *a, &ran));
     for (int64_t i = 0; !ran && i < a->batch; i++)

@@ -30,9 +30,8 @@ hst_status launch(hst_device *device, void (*kernel)(Parameters...), geometry g,
     const gpu &card = gpu_of(device);
     cudaLaunchAttribute early = {cudaLaunchAttributeProgrammaticStreamSerialization};
     early.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config = {
-        g.blocks,    g.threads, g.shared_bytes,
-        card.stream, &early,    card.properties.major >= 9 && !getenv("X_NOPDL")};
+    const cudaLaunchConfig_t config = {g.blocks,    g.threads, g.shared_bytes,
+                                       card.stream, &early,    card.properties.major >= 9};
     return checked(cudaLaunchKernelEx(&config, kernel, arguments...), "a kernel's launch");
 }
 
