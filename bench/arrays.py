@@ -17,7 +17,7 @@ from timing import (
     label,
     over_memory,
     race,
-)  # isort: skip
+)
 
 import numkong as nk
 import numpy as np

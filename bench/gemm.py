@@ -19,7 +19,7 @@ from timing import (
     open_device,
     over_memory,
     race,
-)  # isort: skip
+)
 
 import numkong as nk
 import numpy as np

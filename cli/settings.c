@@ -133,7 +133,7 @@ static hst_status base_policy(const train_settings *s, hst_dtype fastest, hst_po
             "level O%c does not go with %s: O0 is fp32, and the others are bf16 or fp16", *digit,
             hst_dtype_name(dtype));
     *policy = digit ? hst_policy_at(*digit - '0', dtype) : hst_policy_for(dtype);
-    policy->max_grad_norm = s->lm.policy.max_grad_norm;
+
     return HST_OK;
 }
 
@@ -151,6 +151,7 @@ static hst_status keep_in_fp32(hst_policy *policy, const char *list) {
 hst_status choose_policy(train_settings *s, hst_dtype fastest) {
     hst_policy policy;
     HST_TRY(base_policy(s, fastest, &policy));
+    if (policy.max_grad_norm == 0) policy.max_grad_norm = s->lm.policy.max_grad_norm;
     const char *const changes[][3] = {
         {"weights", s->weights, "weights"},
         {"moments", s->moments, "moments"},

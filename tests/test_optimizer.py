@@ -108,7 +108,7 @@ def test_masters_follow_pytorch(target, device, dtype, offset):
     "storage", [c.HST_WEIGHTS_MASTER, c.HST_WEIGHTS_SPLIT], ids=["master", "split"]
 )
 def test_compact_state_stays_near_exact_adamw(target, device, storage, moments):
-    """Gradients whose sizes differ a thousandfold within each block, and that have a steady part."""
+    """Gradients with a steady part, whose sizes differ a thousandfold within each block."""
     torch.manual_seed(0)
     count, policy = 3 * 4096 + 77, ffi.new("hst_policy *", c.hst_policy_at(c.HST_O2, c.HST_BF16))
     policy.weights, policy.moments = storage, moments
@@ -148,6 +148,32 @@ def test_two_optimizers_share_one_scaler(target, device):
     ok(c.hst_scaler_scale(scaler, scale))
     c.hst_scaler_free(scaler)
     assert weights.flatten().tolist() == [1, 0.5] and scale[0] == 512
+
+
+def test_the_pieces_of_a_step_work_alone(target, device):
+    scaler, is_finite, loss = (
+        made(c.hst_scaler_new(device, ffi.NULL)),
+        ffi.new("bool *"),
+        ffi.new("float *", 2),
+    )
+    x = torch.tensor([65536.0, torch.nan], device=target)
+    gradients = ffi.new("hst_array[]", [array(part, device) for part in x.split(1)])
+    ok(c.hst_scaler_check(scaler, gradients, 1, is_finite))
+    ok(c.hst_scaler_unscale(scaler, gradients, 1))
+    assert is_finite[0] and x[0] == 1
+    ok(c.hst_scaler_check(scaler, gradients, 2, is_finite))
+    settings = ffi.new("hst_scaler_options *", c.hst_scaler_defaults(c.HST_FP16))
+    settings.initial_scale = 64
+    ok(c.hst_scaler_set_options(scaler, settings))
+    ok(c.hst_scaler_update(scaler))
+    ok(c.hst_scaler_reset_stats(scaler))
+    ok(c.hst_scaler_get_stats(scaler, stats := ffi.new("hst_scaler_stats *")))
+    ok(c.hst_scaler_scale_loss(scaler, loss))
+    assert not is_finite[0] and loss[0] == 64 and (stats.steps, stats.overflow_rate) == (0, 0)
+    ok(c.hst_scaler_reset(scaler))
+    ok(c.hst_scaler_scale(scaler, loss))
+    c.hst_scaler_free(scaler)
+    assert loss[0] == 64
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import time
 import pytest
 import torch
 from binding import BUILD, ROOT, HalfstepError, c, ffi, ok
-from safetensors import safe_open
+from safetensors.torch import load_file
 
 RUN = "--steps 60 --batch 2 --seq 16 --dropout 0.1 --eval-every 7 --deterministic".split()  # noqa: SIM905
 
@@ -40,11 +40,8 @@ def log_of(run):
 
 
 def state_of(run):
-    with safe_open(run / "checkpoint.safetensors", "pt") as file:
-        return {
-            key: bytes(file.get_tensor(key).flatten().view(torch.uint8).numpy())
-            for key in file.keys()
-        }  # noqa: SIM118
+    tensors = load_file(run / "checkpoint.safetensors")
+    return {key: bytes(tensor.view(torch.uint8).numpy()) for key, tensor in tensors.items()}
 
 
 def await_step(process, run, step):

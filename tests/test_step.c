@@ -1,6 +1,8 @@
 /* The scaler, clipping and AdamW, driven through a trainer so that it runs on any device. */
 #include "harness.h"
 
+#include <unistd.h>
+
 /* The loss is weights . gradients, so its gradient is the latter. */
 static hst_tensor *weights, *gradients;
 static hst_trainer *trainer;
@@ -196,6 +198,51 @@ TEST(the_adaptive_scale_settles_on_its_target_and_backs_off) {
     EXACTLY(stats.overflow_rate, 1.0 / 601);
 }
 
+TEST(the_adaptive_scale_reaches_a_floor_that_is_no_power_of_two) {
+    hst_trainer_options options = sgd(1);
+    options.policy.scaler = hst_scaler_defaults(HST_FP16);
+    options.policy.scaler.strategy = HST_SCALER_ADAPTIVE;
+    options.policy.scaler.min_scale = 0.1F;
+    start(options, HST_FP32, 1);
+    for (int i = 0; i < 50; i++) step(NAN);
+    assert_true(report.outcome == HST_STEP_STALLED && report.scale == 0.1F);
+}
+
+TEST(a_gradient_that_unscales_past_fp32_is_an_overflow) {
+    hst_trainer_options options = sgd(1);
+    options.policy.scaler.initial_scale = 0x1p-4F;
+    options.policy.max_grad_norm = 1;
+    start(options, HST_FP32, 1);
+    OK(hst_trainer_backward(trainer, hst_affine(hst_affine(weights, 1e38F, -1e38F), 16, 0)));
+    OK(hst_trainer_update(trainer, &report));
+    assert_true(report.outcome == HST_STEP_SKIPPED && value_of(weights) == 1);
+}
+
+TEST(underflow_shows_through_an_accumulation) {
+    start(sgd(1), HST_FP16, 2);
+    OK(hst_write(gradients, HST_FP32, (float[]){1, 0x1p-20F}, 2));
+    for (int i = 0; i < 2; i++) OK(hst_train_accumulate(trainer, dot, NULL, 100));
+    OK(hst_trainer_update(trainer, &report));
+    hst_parameter_health health;
+    OK(hst_optimizer_health(hst_trainer_optimizer(trainer), 0, &health));
+    EXACTLY(health.underflowed, 0.5);
+}
+
+TEST(a_checkpoint_has_frozen_weights_and_no_loose_gradients) {
+    char path[] = "/tmp/halfstep-test-XXXXXX";
+    close(mkstemp(path));
+    start(sgd(1), HST_FP32, 1);
+    OK(hst_trainer_backward(trainer, weights));
+    FAILS(hst_checkpoint_save(trainer, path, NULL), "waiting for hst_trainer_update");
+    OK(hst_trainer_update(trainer, &report));
+    OK(hst_optimizer_remove(hst_trainer_optimizer(trainer), "w"));
+    OK(hst_checkpoint_save(trainer, path, NULL));
+    OK(hst_write(weights, HST_FP32, &(float){5}, 1));
+    OK(hst_checkpoint_load(trainer, path));
+    unlink(path);
+    EXACTLY(value_of(weights), 0);
+}
+
 TEST(micro_batches_are_weighted_by_their_counts) {
     start(sgd(0.5F), HST_FP32, 1);
     OK(hst_write(gradients, HST_FP32, &(float){4}, 1));
@@ -341,6 +388,10 @@ int main(int argc, char **argv) {
         CASE_ENDING(masters_are_read_and_set_exactly, finish),
         CASE_ENDING(health_counts_gradients_that_underflow_and_updates_that_are_lost, finish),
         CASE_ENDING(the_adaptive_scale_settles_on_its_target_and_backs_off, finish),
+        CASE_ENDING(the_adaptive_scale_reaches_a_floor_that_is_no_power_of_two, finish),
+        CASE_ENDING(a_gradient_that_unscales_past_fp32_is_an_overflow, finish),
+        CASE_ENDING(underflow_shows_through_an_accumulation, finish),
+        CASE_ENDING(a_checkpoint_has_frozen_weights_and_no_loose_gradients, finish),
         CASE_ENDING(micro_batches_are_weighted_by_their_counts, finish),
         CASE_ENDING(groups_change_mid_run_and_a_removed_parameter_is_frozen, finish),
         CASE_ENDING(clipping_holds_at_any_magnitude, finish),

@@ -77,6 +77,8 @@ TEST(bad_arguments_are_named) {
     FAILS(hst_read(hst_embedding(x, labels), HST_FP32, values, 6), "3 is outside [0, 2)");
     FAILS(hst_read(hst_linear_cross_entropy(x, ones(3, 3), labels), HST_FP32, values, 1),
           "3 is outside [0, 3)");
+    FAILS(hst_read(x, HST_FP32, NULL, 6), "NULL");
+    FAILS(hst_check(hst_reshape(ones(0, 1), HST_SHAPE(0, 1L << 62, 1L << 62))), "does not fit");
     FAILS(hst_backward(x), "not one element");
     FAILS(hst_backward(ones(1, 1)), "depends on no parameter");
 
@@ -145,6 +147,29 @@ TEST(long_sums_and_many_rows_are_exact) {
     EXACTLY(value_of(hst_sum(hst_slice(normal, 1, 1, 1), 0)), 65537);
 }
 
+TEST(gradients_survive_mixed_dtypes_and_large_values) {
+    hst_tensor *w = hst_parameter("w", hst_scalar(context, 1)),
+               *x = hst_full(context, HST_FP16, HST_SHAPE(2), 300);
+    OK(hst_backward(hst_affine(hst_sum(hst_to(hst_mul(w, x), HST_FP32), 0), 300, 0)));
+    EXACTLY(value_of(hst_gradient(w)), 180000);
+
+    hst_tensor *huge = scalar_parameter("huge", HST_FP32, 1e30F);
+    OK(hst_backward(hst_gelu(huge)));
+    EXACTLY(value_of(hst_gradient(huge)), 1);
+
+    /* 16-bit values whose gradient is fp32, into a norm outside the policy: (1, 3) at epsilon 3. */
+    hst_policy policy = hst_policy_for(HST_BF16);
+    policy.backward = HST_FP32;
+    hst_tensor *v =
+        hst_parameter("v", hst_from(context, HST_FP32, HST_SHAPE(2, 1), (float[]){1, 3}));
+    hst_autocast_with(context, &policy);
+    hst_tensor *hidden = hst_linear(ones(1, 1), v, NULL),
+               *unit = hst_full(context, HST_FP32, HST_SHAPE(2), 1);
+    hst_autocast_with(context, NULL);
+    OK(hst_backward(hst_slice(hst_layer_norm(hidden, unit, unit, 3), 1, 1, 1)));
+    EXACTLY(value_of(hst_slice(hst_gradient(v), 0, 1, 1)), 0.1875);
+}
+
 TEST(a_very_low_score_still_beats_a_masked_one) {
     /* Position 0 has q . k = -1e5 and the value 5; position 1, which it must not see, has 7. */
     hst_tensor *qkv =
@@ -165,6 +190,7 @@ int main(int argc, char **argv) {
         CASE(autocast_never_serves_a_stale_weight),
         CASE(a_deep_graph_does_not_overflow_the_stack),
         CASE(long_sums_and_many_rows_are_exact),
+        CASE(gradients_survive_mixed_dtypes_and_large_values),
         CASE(a_very_low_score_still_beats_a_masked_one),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -20,7 +20,8 @@ typedef enum {
     HST_STOCHASTIC, /* to either neighbour, with the chances that keep the mean */
 } hst_rounding;
 
-/* Every call adds to these, so start from zeros. */
+/* Every call adds to these, so start from zeros. Each error is held in fp32, and is taken from the
+ * source's value in fp64. */
 typedef struct {
     int64_t conversions;
     int64_t bytes_saved; /* negative for a cast to a wider type */

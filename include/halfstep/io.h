@@ -19,7 +19,7 @@ HST_API hst_status hst_policy_save(const char *path, const hst_policy *policy);
 HST_API hst_status hst_policy_from_json(const char *json, hst_policy *policy);
 HST_API char *hst_policy_to_json(const hst_policy *policy);
 
-/* Sets one key as that JSON would: "moments" to "8bit", or "scaler.strategy" to "adaptive". */
+/* Sets any key but "forward": "moments" to "8bit", or "scaler.strategy" to "adaptive". */
 HST_API hst_status hst_policy_set(hst_policy *policy, const char *key, const char *value);
 
 /* Replaces the file all at once, so a kill or a full disk leaves the one that was there. `notes`

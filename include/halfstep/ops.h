@@ -10,7 +10,8 @@
 
 HST_BEGIN_DECLS
 
-/* Views share their input's memory. Reshape copies if it must; one of its dims may be -1. */
+/* Views share their input's memory. Reshape copies if it must; one of its dims may be -1. A cast or
+ * a dropout that has nothing to do is a view too. */
 HST_API hst_tensor *hst_reshape(hst_tensor *x, hst_shape shape);
 HST_API hst_tensor *hst_transpose(hst_tensor *x, int first_axis, int second_axis);
 HST_API hst_tensor *hst_slice(hst_tensor *x, int axis, int64_t start, int64_t length);

@@ -13,7 +13,8 @@
  *
  * Lifetimes. A tensor belongs to the scope that was open when it was made, or to the context, and
  * is released with it. The tape keeps what the backward pass needs by itself. Using a released
- * tensor is an error, not a crash, for as long as its context lives.
+ * tensor is never a crash while its context lives, and is an error unless its slot has since been
+ * reused a multiple of 65536 times.
  *
  * Errors. A function that returns a tensor needs no check. When one fails, the context keeps that
  * first error, and every later op does nothing and returns a poisoned tensor. The next function
@@ -85,7 +86,7 @@ HST_API hst_dtype hst_dtype_of(hst_tensor *x);
 HST_API int64_t hst_count_of(hst_tensor *x);
 
 /* Copies all `count` elements to or from the host, row-major. The host's side is of `dtype`, which
- * may be another float type than the tensor's. */
+ * may differ from the tensor's among fp32, bf16 and fp16. */
 HST_API hst_status hst_read(hst_tensor *x, hst_dtype dtype, void *values, int64_t count);
 HST_API hst_status hst_write(hst_tensor *x, hst_dtype dtype, const void *values, int64_t count);
 

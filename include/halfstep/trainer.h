@@ -30,8 +30,8 @@ typedef struct {
     /* On by default. A batch that overflows is run again, with the same dropout and with each op
      * checked, to find where. If that is the backward pass, it is retried at lower scales until it
      * goes through. If it is the forward pass, or no scale helps, it is skipped and the scale
-     * stays. Each step then waits for the device. A scaler shared with other optimizers is never
-     * lowered to retry. */
+     * stays. Each step then waits for the device. A shared scaler is never lowered to retry, and a
+     * reduction hook turns all this off. */
     bool retries;
     /* On a GPU, hst_train_step records its second step as a graph and from then on replays that,
      * without calling the loss function. So the function must do the same thing each time, read no
@@ -79,7 +79,8 @@ HST_API hst_status hst_trainer_update(hst_trainer *trainer, hst_step_report *rep
 /* The report of the latest step. Waits for the device. */
 HST_API hst_status hst_trainer_report(hst_trainer *trainer, hst_step_report *report);
 
-/* The optimizer's state, with the context's random state. */
+/* The optimizer's state, with frozen weights and the context's random state. Refused between
+ * hst_trainer_backward and the update; micro-batches are fine. */
 HST_API hst_status hst_trainer_visit_state(hst_trainer *trainer, hst_state_fn visit, void *user);
 
 HST_END_DECLS

@@ -11,6 +11,7 @@ typedef struct {
     block *state;  /* the progress, the moments, and any master or remainder */
     block *sums;   /* once it has accumulated */
     bool has_sums; /* since the last step */
+    hst_dtype summed_dtype;
 } parameter_record;
 
 struct hst_optimizer {

@@ -88,9 +88,9 @@ hst_status hst_scaler_set_options(hst_scaler *scaler, const hst_scaler_options *
                             ? options->initial_scale
                             : within_bounds(s.scale, options);
     if (restarts || scale != s.scale) {
-        const hst_scaler_stats stats = s.stats;
+        const scaler_state old = s;
         s = starting_at(scale);
-        s.stats = stats;
+        s.checks = old.checks, s.scaled_squares = old.scaled_squares, s.stats = old.stats;
     }
     scaler->options = *options;
     scaler->revision++;

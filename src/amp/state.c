@@ -157,7 +157,8 @@ static hst_status visit_parameter(const visitor *v, parameter_record *r, step_pa
     HST_TRY(hst_refresh_working(o, &r->buffers));
 
     if (hst_is_accumulating(o))
-        HST_TRY(VISIT_NUMBERS(v, name_of("has_sums", r).text, NUMBER(r->has_sums)));
+        HST_TRY(VISIT_NUMBERS(v, name_of("has_sums", r).text, NUMBER(r->has_sums),
+                              NUMBER(r->summed_dtype)));
     else
         r->has_sums = false;
     if (!r->has_sums) return HST_OK;

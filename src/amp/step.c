@@ -66,6 +66,7 @@ static hst_status scan(hst_optimizer *o, bool takes_sums, bool is_retry) {
         o->table_changed |= o->table[i].gradient.data != gradient.data ||
                             o->table[i].gradient.dtype != gradient.dtype;
         o->table[i].gradient = gradient;
+        o->table[i].source_dtype = r->has_sums ? r->summed_dtype : gradient.dtype;
         o->table[i].group = o->groups[r->buffers.group];
     }
     if (o->table_changed)
@@ -207,6 +208,7 @@ hst_status hst_accumulate_with_loss(hst_optimizer *optimizer, double weight, dou
         if (r->has_sums) add.in[1] = sums;
         HST_TRY(o->device->kernels->map(o->device, &add));
         r->has_sums = true;
+        r->summed_dtype = r->buffers.gradient_dtype;
     }
     o->accumulated_weight += weight;
     o->accumulated_loss += weight * loss;

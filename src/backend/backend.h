@@ -49,6 +49,7 @@ typedef struct {
 enum { OVERFLOWS, FLUSHED, NANS, UNMEASURED, ERROR_SUM, RELATIVE_ERROR_SUM, CAST_SUMS };
 enum { LARGEST_ERROR, LARGEST_RELATIVE_ERROR, CAST_MAXIMA };
 enum { CAST_BINS = 256 };
+#define ERROR_SUM_SCALE 0x1p-16F /* so that an fp32 sum of the largest errors stays finite */
 
 typedef struct {
     double misfits; /* values that the range changed */
@@ -283,6 +284,7 @@ typedef struct {
     void *moments[MOMENTS]; /* each optional */
     uint32_t *bases;        /* of 8-bit moments */
     buffer gradient;        /* optional: without one, the parameter is left out */
+    hst_dtype source_dtype; /* of the gradients, before any accumulation */
     step_progress *progress;
     uint64_t seed;
     hst_group group;
@@ -356,7 +358,7 @@ typedef struct {
 
     /* Optional limits on the kernels. What they refuse runs as its op's plain definition. */
     bool (*takes_layer_norm)(int64_t width);
-    bool (*takes_attention)(const attention_args *);
+    bool (*takes_attention)(hst_device *, const attention_args *);
 
     KERNELS(KERNEL_FIELD)
 } backend;

@@ -40,7 +40,7 @@ hst_device *hst_device_new(const hst_device_options *options) {
     device->threads = hst_thread_team(o.threads, o.executor);
     device->host = host;
     device->general = (pool){.source = &device->memory, .host = &device->host};
-    device->buffers = &device->general;
+    device->memory.pools = device->buffers = &device->general;
     device->on_host.source = device->on_host.host = &device->host;
     device->is_deterministic = o.deterministic;
     if (open_backend(device, o.name ? o.name : "cpu", o.stream) == HST_OK) return device;

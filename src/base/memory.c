@@ -110,7 +110,9 @@ static block *new_block(pool *from, size_t bytes) {
     heap *source = from->source;
     void *data = allocate(source, bytes);
     if (!data) {
-        hst_pool_trim(from);
+        /* A reserved pool's idle blocks are still in use by the graph that it serves. */
+        for (pool *p = source->pools ? source->pools : from; p; p = p->next)
+            if (!p->is_reserved) hst_pool_trim(p);
         data = allocate(source, bytes);
     }
     if (!data) {

@@ -10,6 +10,7 @@ HST_BEGIN_DECLS
 /* Where memory comes from, and how much of it is out. */
 typedef struct {
     hst_allocator allocator;
+    struct pool *pools; /* the list of those that draw on it, if there may be several */
     int64_t allocations;
     size_t used_bytes, held_bytes, peak_bytes; /* of pools */
 } heap;

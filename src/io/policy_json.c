@@ -167,6 +167,9 @@ hst_status hst_policy_from_json(const char *json, hst_policy *policy) {
 }
 
 hst_status hst_policy_set(hst_policy *policy, const char *key, const char *value) {
+    if (strcmp(key, "forward") == 0)
+        return hst_fail(HST_INVALID,
+                        "\"forward\" gives other keys their defaults: start from hst_policy_at");
     char section[16] = "";
     const char *dot = strchr(key, '.');
     if (dot) snprintf(section, sizeof section, "%.*s", (int)(dot - key), key);

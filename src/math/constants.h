@@ -5,4 +5,6 @@
 #define GELU_A 1.59576912F /* 2 sqrt(2 / pi) */
 #define GELU_B (GELU_A * 0.044715F)
 
+#define GELU_FLAT 16.0F /* further out the slope is 0 or 1, and the cubic could overflow */
+
 #endif

@@ -44,6 +44,7 @@ SCALAR_FN void decide_step(step_state *s, scaler_state *scaler, const step_rules
                            double squares) {
     hst_step_report *r = &s->report;
     const double divisor = gradient_divisor(rules, scaler);
+    if (sqrt(squares) / divisor > FLT_MAX) squares = INFINITY; /* unscaling could overflow */
     r->scale = scaler->scale;
     r->grad_norm = sqrt(squares) / divisor;
     s->rate_factor = schedule_factor(&rules->schedule, r->applied_steps);

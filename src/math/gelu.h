@@ -13,7 +13,7 @@ LANE_FN lane gelu_gate(lane x) {
 LANE_FN lane gelu(lane x) { return x * gelu_gate(x); }
 
 LANE_FN lane gelu_slope(lane x) {
-    x = clamp(x, -16.0F, 16.0F); /* further out the slope is 0 or 1, and the cubic could overflow */
+    x = clamp(x, -GELU_FLAT, GELU_FLAT);
     lane gate = gelu_gate(x);
     lane steepness = x * lane_fma(x * x, lane_of(3 * GELU_B), lane_of(GELU_A));
     return lane_fma(gate * (1.0F - gate), steepness, gate);

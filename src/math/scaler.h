@@ -46,8 +46,10 @@ SCALAR_FN void scaler_back_off(scaler_state *s, const hst_scaler_options *o) {
     }
     /* The target gives way too, or the scale would be steered straight back to the overflow. */
     const double drop = fmax(-log2((double)o->backoff), 1.0);
+    const float before = s->scale;
     s->headroom += drop;
-    scaler_aim_at(s, log2((double)s->scale) - drop, o);
+    scaler_aim_at(s, log2((double)before) - drop, o);
+    if (s->scale >= before) s->scale = o->min_scale; /* a floor that rounds up is still reached */
 }
 
 SCALAR_FN void scaler_advance(scaler_state *s, const hst_scaler_options *o) {

@@ -24,7 +24,11 @@ LANE_FN lane weight_change(bool is_sgd, lane weight, lane gradient, lane *mean, 
  * nearest bf16 with ties away from zero. The other half is the rest of that sum, less the half
  * step, so that zeros mean no remainder. */
 
-LANE_FN ulane split_high(lane master) { return (lane_bits(master) + 0x8000U) >> 16U; }
+LANE_FN ulane split_high(lane master) {
+    /* The sum would carry some NaNs into the sign. */
+    return ulane_select(lane_equal(master, master), (lane_bits(master) + 0x8000U) >> 16U,
+                        ulane_of(0x7FC0));
+}
 LANE_FN ulane split_low(lane master) { return lane_bits(master) & 0xFFFFU; }
 
 LANE_FN lane join_split(lane high, ulane low) {

@@ -48,7 +48,7 @@ static hst_status report(const cast_args *a, const cast_summary *s, hst_cast_sta
             .flushed = (int64_t)s->sums[FLUSHED],
             .nans = (int64_t)s->sums[NANS],
             .measured = measured,
-            .mean_error = s->sums[ERROR_SUM] / (double)max64(measured, 1),
+            .mean_error = s->sums[ERROR_SUM] / ERROR_SUM_SCALE / (double)max64(measured, 1),
             .largest_error = s->largest[LARGEST_ERROR],
             .mean_relative_error = s->sums[RELATIVE_ERROR_SUM] / (double)max64(measured, 1),
             .largest_relative_error = s->largest[LARGEST_RELATIVE_ERROR],

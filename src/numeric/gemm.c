@@ -26,22 +26,31 @@ static hst_array whole_batch(hst_array x, int64_t batch, int64_t step) {
     return (hst_array){x.data, x.dtype, batch, reach, step, 1, x.device};
 }
 
+/* Against the whole batch at once and, only if that looks like an overlap, against each matrix. */
+static hst_status check_apart(const problem *p, const hst_array *c, hst_array x, int64_t step) {
+    const hst_array all = whole_batch(x, p->options.batch, step);
+    if (hst_check_output(&p->call, c, &all, false) == HST_OK) return HST_OK;
+    for (int64_t i = 0; i < p->options.batch; i++) {
+        const hst_array one = in_batch(x, i, step);
+        HST_TRY(hst_check_output(&p->call, c, &one, false));
+    }
+    return HST_OK;
+}
+
 static hst_status check_batch(const problem *p) {
     const hst_gemm_options *o = &p->options;
-    const hst_array all_a = whole_batch(p->a, o->batch, o->a_step),
-                    all_b = whole_batch(p->b, o->batch, o->b_step);
-    const hst_array all_c = whole_batch(p->c, o->batch, o->c_step),
-                    next_c = in_batch(p->c, 1, o->c_step);
-    HST_TRY(hst_check_array(&p->call, &all_a, NULL));
-    HST_TRY(hst_check_array(&p->call, &all_b, NULL));
-    HST_TRY(hst_check_array(&p->call, &all_c, NULL));
-    if (o->batch > 1 && hst_check_output(&p->call, &p->c, &next_c, false) != HST_OK)
-        return hst_fail(HST_INVALID, "%s: a c_step of %" PRId64 " makes the results overlap",
-                        p->call.name, o->c_step);
+    const hst_array wholes[] = {whole_batch(p->a, o->batch, o->a_step),
+                                whole_batch(p->b, o->batch, o->b_step),
+                                whole_batch(p->c, o->batch, o->c_step)};
+    for (int i = 0; i < COUNT_OF(wholes); i++) HST_TRY(hst_check_array(&p->call, &wholes[i], NULL));
     for (int64_t i = 0; i < o->batch; i++) {
         const hst_array c = in_batch(p->c, i, o->c_step);
-        HST_TRY(hst_check_output(&p->call, &c, &all_a, false));
-        HST_TRY(hst_check_output(&p->call, &c, &all_b, false));
+        HST_TRY(check_apart(p, &c, p->a, o->a_step));
+        HST_TRY(check_apart(p, &c, p->b, o->b_step));
+        HST_TRY(hst_check_output(&p->call, &c, &o->b_scales, false));
+        if (i > 0 && hst_check_output(&p->call, &p->c, &c, false) != HST_OK)
+            return hst_fail(HST_INVALID, "%s: a c_step of %" PRId64 " makes the results overlap",
+                            p->call.name, o->c_step);
     }
     return HST_OK;
 }
@@ -58,7 +67,7 @@ static hst_status check(problem *p, const char *name, const hst_gemm_options *op
                         "%s: a %" PRId64 " x %" PRId64 " times b %" PRId64 " x %" PRId64
                         " does not give c %" PRId64 " x %" PRId64,
                         name, a->rows, a->columns, b->rows, b->columns, c->rows, c->columns);
-    if (p->options.b_scales.data)
+    if (p->options.b_scales.data || p->options.b_scales.columns)
         HST_TRY(hst_check_scales(&p->call, &p->options.b_scales, b->columns, &p->scale_step));
     return check_batch(p);
 }
@@ -170,6 +179,10 @@ static hst_status pack(hst_packed *packed, const array_call *call, hst_array b) 
 hst_packed *hst_packed_new(hst_array b, hst_dtype a_dtype) {
     array_call call;
     if (hst_begin_call(&call, "packed_new", &b, fits_fp32) != HST_OK) return NULL;
+    if (!is_computable(a_dtype)) {
+        hst_fail(HST_INVALID, "packed_new: a cannot be %s", hst_dtype_name(a_dtype));
+        return NULL;
+    }
     hst_packed *packed = hst_heap_allocate(&call.device->host, sizeof *packed);
     if (!packed) return NULL;
     *packed = (hst_packed){call.device->host, call.device->kernels, a_dtype, b.rows, b.columns};

@@ -37,15 +37,26 @@ static slot *slot_of(hst_tensor *handle) {
     return (slot *)((uintptr_t)handle & ((1UL << ADDRESS_BITS) - 1)); // NOLINT(*-int-to-ptr)
 }
 
-bool hst_is_live(hst_tensor *handle) {
+static bool is_live(hst_tensor *handle) {
     slot *s = slot_of(handle);
     return s && s->value.storage && hst_handle(&s->value) == handle;
 }
 
+static outside_handle sighting_of(hst_tensor *handle) {
+    const storage *s = slot_of(handle)->value.storage;
+    return (outside_handle){handle, s->data, s->working ? s->working->data : NULL};
+}
+
+bool hst_is_unmoved(outside_handle seen) {
+    if (!is_live(seen.handle)) return false;
+    const outside_handle now = sighting_of(seen.handle);
+    return now.data == seen.data && now.working_data == seen.working_data;
+}
+
 static void watch(hst_context *context, hst_tensor *handle) {
     outside_handles *list = context->watching;
-    if (hst_heap_grow(&context->device->host, &list->handles, list->count, sizeof(hst_tensor *)))
-        list->handles[list->count++] = handle;
+    if (hst_heap_grow(&context->device->host, &list->handles, list->count, sizeof(outside_handle)))
+        list->handles[list->count++] = sighting_of(handle);
     else
         hst_keep_error(context, HST_OUT_OF_MEMORY);
 }
@@ -57,7 +68,7 @@ tensor *hst_open(hst_tensor *handle, const char *user) {
     }
     slot *s = slot_of(handle);
     hst_context *context = s->value.context;
-    if (hst_is_live(handle)) {
+    if (is_live(handle)) {
         if (context->watching && s->depth <= context->watching->depth) watch(context, handle);
         return &s->value;
     }
@@ -95,7 +106,7 @@ static void release_slot(hst_context *context, slot *s) {
 }
 
 void hst_release(hst_tensor *x) {
-    if (hst_is_live(x)) release_slot(slot_of(x)->value.context, slot_of(x));
+    if (is_live(x)) release_slot(slot_of(x)->value.context, slot_of(x));
 }
 
 scope hst_enter(hst_context *context) {

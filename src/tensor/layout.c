@@ -82,6 +82,15 @@ void hst_copy_into(tensor *out, const tensor *in) {
     hst_map((map_args){.op = MAP_COPY}, &to, 1, (const tensor *[]){&from});
 }
 
+void hst_refresh_working_copy(const tensor *x) {
+    if (!x->storage->working) return;
+    tensor working = *x;
+    working.storage = x->storage->working;
+    working.dtype = x->storage->working_dtype;
+    working.storage->version++;
+    hst_copy_into(&working, x);
+}
+
 tensor *hst_values(const tensor *x, hst_dtype dtype) {
     tensor view = *x;
     view.node = NULL;

@@ -18,7 +18,7 @@ static bool is_stale(const step_graph *graph, const hst_context *context) {
     bool stale = then->recording != now->recording || then->training != now->training ||
                  then->fusion != now->fusion;
     for (int64_t i = 0; i < graph->inputs.count; i++)
-        stale |= !hst_is_live(graph->inputs.handles[i]);
+        stale |= !hst_is_unmoved(graph->inputs.handles[i]);
     return stale;
 }
 

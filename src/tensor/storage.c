@@ -44,7 +44,7 @@ void hst_assign(tensor *to, const tensor *from) {
 /* Far past any memory, and small enough that no offset or size in bytes overflows. */
 #define MOST_ELEMENTS 0x1p48
 
-static bool is_valid(hst_shape shape) {
+bool hst_is_valid_shape(hst_shape shape) {
     if (shape.rank < 0 || shape.rank > HST_MAX_RANK) return false;
     double count = 1;
     for (int axis = 0; axis < shape.rank; axis++) {
@@ -58,7 +58,7 @@ tensor *hst_empty(hst_context *context, hst_dtype dtype, hst_shape shape) {
     if (!is_computable(dtype) && dtype != HST_I32)
         return hst_poison(context, HST_INVALID, "a tensor is fp32, bf16, fp16 or i32, not %s",
                           hst_dtype_name(dtype));
-    if (!is_valid(shape))
+    if (!hst_is_valid_shape(shape))
         return hst_poison(
             context, HST_INVALID,
             "shape %s of rank %d is impossible: the limits are rank %d and 2^48 elements",

@@ -89,6 +89,8 @@ hst_status hst_read(hst_tensor *x, hst_dtype dtype, void *values, int64_t count)
     if (!t) return HST_INVALID;
     hst_context *context = t->context;
     check_host_side("read", t, dtype, count);
+    if (!values && count)
+        hst_poison(context, HST_INVALID, "read: the place for the values is NULL");
     scope temporaries = hst_enter(context);
     const tensor *ready = hst_values(t, dtype);
     if (count) RUN(context, download, values, data_of(ready), bytes_of(ready));
@@ -109,13 +111,7 @@ hst_status hst_write(hst_tensor *x, hst_dtype dtype, const void *values, int64_t
     upload(arrived, values);
     if (arrived != t) hst_copy_into(t, arrived);
     t->storage->version++;
-    if (t->storage->working) {
-        tensor working = *t;
-        working.storage = t->storage->working;
-        working.dtype = t->storage->working_dtype;
-        working.storage->version++;
-        hst_copy_into(&working, t);
-    }
+    hst_refresh_working_copy(t);
     hst_leave(context, temporaries, NULL);
     return hst_take_error(context);
 }

@@ -69,9 +69,14 @@ typedef struct {
 
 /* While a step is captured: the handles that it uses from outside its own scope. */
 typedef struct {
+    hst_tensor *handle;
+    const void *data, *working_data; /* a trainer can move these under a live handle */
+} outside_handle;
+
+typedef struct {
     int depth;
     int64_t count;
-    hst_tensor **handles;
+    outside_handle *handles;
 } outside_handles;
 
 struct hst_context {
@@ -114,7 +119,8 @@ hst_status hst_take_error(hst_context *context);
 /* The tensor behind a handle: the poison if it cannot be used, and NULL only for NULL. */
 tensor *hst_open(hst_tensor *handle, const char *user);
 hst_tensor *hst_handle(const tensor *in_slot);
-bool hst_is_live(hst_tensor *handle);
+/* Whether a handle is live, with its memory where it was. */
+bool hst_is_unmoved(outside_handle seen);
 
 /* A tensor in the current scope with the same storage and node as `value`. */
 tensor *hst_adopt(const tensor *value);
@@ -130,6 +136,8 @@ void hst_storage_release(storage *released);
 
 /* Replaces the value in `to`, moving the references along. NULL empties it. */
 void hst_assign(tensor *to, const tensor *from);
+
+bool hst_is_valid_shape(hst_shape shape);
 
 /* Uninitialised and contiguous. */
 tensor *hst_empty(hst_context *context, hst_dtype dtype, hst_shape shape);
@@ -150,6 +158,7 @@ shape_text hst_shape_text(hst_shape shape);
 /* out = op(inputs), which are broadcast to its shape. `args` brings the op and its constants. */
 void hst_map(map_args args, tensor *out, int inputs, const tensor *const *in);
 void hst_copy_into(tensor *out, const tensor *in);
+void hst_refresh_working_copy(const tensor *x); /* if it has one */
 
 /* x's values, contiguous and of `dtype`, off the tape. Copies only if it must. */
 tensor *hst_values(const tensor *x, hst_dtype dtype);

@@ -33,7 +33,7 @@ static hst_status forward_and_backward(hst_trainer *trainer, const tensor *scale
     return status;
 }
 
-static bool has_gradients(const hst_trainer *trainer) {
+bool hst_has_gradients(const hst_trainer *trainer) {
     bool any = false;
     for (int64_t i = 0; i < trainer->count; i++)
         any |= trainer->parameters[i].node->gradient.storage != NULL;
@@ -48,7 +48,7 @@ static hst_status bind_gradients(hst_trainer *trainer) {
     HST_TRY(hst_take_error(trainer->context));
     if (trainer->backward_failed)
         return hst_fail(HST_INVALID, "update: refused, since a backward pass failed");
-    if (!has_gradients(trainer) && !hst_is_accumulating(trainer->optimizer))
+    if (!hst_has_gradients(trainer) && !hst_is_accumulating(trainer->optimizer))
         return hst_fail(HST_INVALID, "update: no parameter of the trainer has a gradient");
     for (const tensor *t = trainer->parameters; t < trainer->parameters + trainer->count; t++)
         if (hst_optimizer_find(trainer->optimizer, t->node->name) >= 0)
@@ -58,7 +58,7 @@ static hst_status bind_gradients(hst_trainer *trainer) {
 }
 
 static hst_status apply_gradients(hst_trainer *trainer) {
-    if (hst_is_accumulating(trainer->optimizer) && has_gradients(trainer))
+    if (hst_is_accumulating(trainer->optimizer) && hst_has_gradients(trainer))
         return hst_fail(
             HST_INVALID,
             "update: micro-batches have been accumulated, and these gradients are not among them");
@@ -164,7 +164,7 @@ static bool begin_batch(hst_trainer *trainer, hst_loss_fn loss, void *user) {
     trainer->loss_fn = loss;
     trainer->loss_user = user;
     begin_step(trainer);
-    return !trainer->context->error && !trainer->backward_failed && !has_gradients(trainer);
+    return !trainer->context->error && !trainer->backward_failed && !hst_has_gradients(trainer);
 }
 
 hst_status hst_train_step(hst_trainer *trainer, hst_loss_fn loss, void *user,

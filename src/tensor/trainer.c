@@ -1,6 +1,8 @@
 /* A trainer's parameters, policy and state: it joins tensors to the optimizer's raw buffers. */
 #include "tensor/trainer.h"
 
+#include <stdio.h>
+
 hst_trainer_options hst_trainer_defaults(hst_dtype dtype) {
     return (hst_trainer_options){hst_policy_for(dtype), hst_optimizer_defaults(), .retries = true};
 }
@@ -16,9 +18,11 @@ hst_trainer *hst_trainer_new(hst_context *context, const hst_trainer_options *op
     const hst_trainer_options o = options ? *options : hst_trainer_defaults(HST_FP32);
     trainer->context = context;
     trainer->policy = o.policy;
-    trainer->retries = o.retries;
+
     trainer->owns_scaler = !o.optimizer.scaler;
-    /* A reduction is a call to the host in the middle of the step. */
+    /* A reduction is a call to the host in the middle of the step, which all processes make alike.
+     */
+    trainer->retries = o.retries && !o.optimizer.reduce;
     trainer->captures = o.capture && context->device->kernels->replay && !o.optimizer.reduce;
     trainer->optimizer = hst_optimizer_new(context->device, &o.policy, &o.optimizer);
     if (trainer->optimizer) {
@@ -29,6 +33,12 @@ hst_trainer *hst_trainer_new(hst_context *context, const hst_trainer_options *op
     }
     hst_trainer_free(trainer);
     return NULL;
+}
+
+static void set_working(storage *weights, storage *working, hst_dtype dtype) {
+    hst_storage_release(weights->working);
+    weights->working = working;
+    weights->working_dtype = dtype;
 }
 
 void hst_mark_written(hst_trainer *trainer) {
@@ -45,8 +55,7 @@ void hst_trainer_free(hst_trainer *trainer) {
     hst_graph_free(&trainer->graph, trainer->context);
     for (int64_t i = 0; i < trainer->count; i++) {
         storage *weights = trainer->parameters[i].storage;
-        hst_storage_release(weights->working);
-        weights->working = NULL;
+        set_working(weights, NULL, HST_FP32);
         weights->is_trained = false;
         hst_assign(&trainer->parameters[i], NULL);
     }
@@ -94,12 +103,6 @@ static hst_buffers buffers_for(const tensor *t, hst_dtype forward, int group, st
                          .working = *working ? (*working)->data : NULL,
                          .working_dtype = forward,
                          .group = group};
-}
-
-static void set_working(storage *weights, storage *working, hst_dtype dtype) {
-    hst_storage_release(weights->working);
-    weights->working = working;
-    weights->working_dtype = dtype;
 }
 
 static void add_weights(hst_trainer *trainer, tensor *t, int group) {
@@ -172,13 +175,29 @@ hst_status hst_trainer_set_policy(hst_trainer *trainer, const hst_policy *policy
     return change_working_copies(trainer, policy->forward);
 }
 
+static hst_status visit_frozen(const tensor *t, hst_state_fn visit, void *user) {
+    char name[NAME_BYTES + 16];
+    snprintf(name, sizeof name, "weights/%s", t->node->name);
+    hst_array weights = hst_vector(data_of(t), t->dtype, hst_element_count(t->shape));
+    weights.device = t->context->device;
+    HST_TRY(visit(user, name, weights));
+    hst_refresh_working_copy(t);
+    return hst_take_error(t->context);
+}
+
 hst_status hst_trainer_visit_state(hst_trainer *trainer, hst_state_fn visit, void *user) {
     random_stream *random = &trainer->context->random;
-    uint64_t words[2] = {random->seed, random->number};
+    uint64_t words[3] = {random->seed, random->number, trainer->is_spoiled};
+    if (hst_has_gradients(trainer) || trainer->backward_failed)
+        return hst_fail(HST_INVALID, "a backward pass is waiting for hst_trainer_update, and is no "
+                                     "part of the state that is saved or loaded");
     hst_mark_written(trainer);
     HST_TRY(hst_optimizer_visit_state(trainer->optimizer, visit, user));
-    HST_TRY(visit(user, "random", hst_vector(words, HST_I64, 2)));
+    for (const tensor *t = trainer->parameters; t < trainer->parameters + trainer->count; t++)
+        if (hst_optimizer_find(trainer->optimizer, t->node->name) < 0)
+            HST_TRY(visit_frozen(t, visit, user));
+    HST_TRY(visit(user, "trainer", hst_vector(words, HST_I64, 3)));
     if (words[0] != random->seed) hst_graph_free(&trainer->graph, trainer->context);
-    random->seed = words[0], random->number = words[1];
+    random->seed = words[0], random->number = words[1], trainer->is_spoiled = words[2];
     return HST_OK;
 }

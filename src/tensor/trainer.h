@@ -29,6 +29,8 @@ struct hst_trainer {
     void *loss_user;
 };
 
+bool hst_has_gradients(const hst_trainer *trainer);
+
 /* Tells the tape that the weights and the scale may have changed. */
 void hst_mark_written(hst_trainer *trainer);
 

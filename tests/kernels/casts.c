@@ -141,6 +141,15 @@ static void check_statistics(hst_dtype from) {
     OK(hst_cast(hst_vector(NULL, HST_FP16, x.columns), x,
                 &(hst_cast_options){.saturate = true, .stats = &s}));
     CHECK(s.overflows == 3, "saturation hid an overflow");
+
+    /* The first rounds into the range, and so is no overflow. */
+    const double edges[COUNT_OF(values)] = {65510, 3e38, 3e38};
+    s = (hst_cast_stats){0};
+    OK(hst_cast(x, hst_vector(edges, HST_FP64, x.columns), NULL));
+    OK(hst_cast(hst_vector(NULL, HST_FP16, x.columns), x,
+                &(hst_cast_options){.saturate = true, .stats = &s}));
+    CHECK(s.overflows == 2 && fabs(s.mean_error / 7.5e37 - 1) < 1e-6, "at the edge: %g",
+          s.mean_error);
 }
 
 static void check_scales(hst_dtype dtype, int64_t count) {

@@ -157,6 +157,15 @@ static void check_errors(void) {
           "makes the results overlap");
     FAILS(hst_gemm(c, a, b, &(hst_gemm_options){1, 0, 1, .b_scales = hst_vector(x, HST_FP32, 3)}),
           "vector of 1 or 4");
+    FAILS(hst_gemm(c, a, b,
+                   &(hst_gemm_options){1, 0, 1, .b_scales = hst_vector(c.data, HST_FP32, 4)}),
+          "overlaps");
+    FAILS(hst_gemm((hst_array){x + 24, HST_FP32, 2, 4, 16, 1}, a, b,
+                   &(hst_gemm_options){1, 0, 5, .c_step = 4}),
+          "makes the results overlap");
+    OK(hst_gemm((hst_array){x + 36, HST_FP32, 2, 4, 8, 1},
+                (hst_array){x + 32, HST_FP32, 2, 3, 8, 1}, b,
+                &(hst_gemm_options){1, 0, 2, 16, 0, 16}));
     hst_packed *packed = hst_packed_new(b, HST_BF16);
     FAILS(hst_gemm_packed(c, a, packed, NULL), "packed for bf16");
     hst_packed_free(packed);

@@ -166,7 +166,7 @@ static void cast_columns(const cast_job *job, int64_t row, span columns, cast_su
         cast_contiguous(job, &rule, r, summary);
         if (scatters)
             copy_strided(target, to->column_stride, out.bytes, 1, count, element_bytes(to->dtype));
-        else if (job->streams)
+        else if (job->streams && target)
             stream_out(target, &out, count * element_bytes(to->dtype));
     }
 }

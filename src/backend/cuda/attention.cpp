@@ -30,7 +30,11 @@ static hst_status checked(fe::error_t error, const char *doing) {
     return hst_fail(HST_DEVICE_ERROR, "cuDNN: %s, in %s", error.get_message().c_str(), doing);
 }
 
-bool cuda_takes_attention(const attention_args *a) {
+bool cuda_takes_attention(hst_device *device, const attention_args *a) {
+    /* cuDNN has no such backward pass for these cards. */
+    if (device->is_deterministic && a->dropout.probability > 0 &&
+        gpu_of(device).properties.major == 10)
+        return false;
     return a->dtype != HST_FP32 && a->depth % 8 == 0 && a->depth <= 128 && a->length > 1 &&
            a->batch < 65536 && (uintptr_t)a->q % 16 == 0;
 }

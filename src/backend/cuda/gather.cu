@@ -61,9 +61,12 @@ static __global__ void ordered_scatter_kernel(const gather_args a, bool aligned)
     for (int64_t first = 0; first < a.count; first += WARP) {
         const int64_t own = first + threadIdx.x;
         const int32_t index = own < a.count ? a.indices[own] : 0;
-        const bool is_ours = own < a.count &&
-                             (uint64_t)(own * a.step + index) % gridDim.y == blockIdx.y &&
-                             check_or_spoil(a, index);
+        /* The spoiling is done by the thread that owns that element, so that no sum overwrites it.
+         */
+        const bool is_valid = index >= 0 && index < a.limit;
+        if (__any_sync(~0U, !is_valid) && column == 0 && blockIdx.y == 0) check_or_spoil(a, -1);
+        const bool is_ours =
+            own < a.count && is_valid && (uint64_t)(own * a.step + index) % gridDim.y == blockIdx.y;
         for (unsigned ours = __ballot_sync(~0U, is_ours); ours && column < a.width;
              ours &= ours - 1) {
             const int64_t row = first + __ffs((int)ours) - 1;

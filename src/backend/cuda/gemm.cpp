@@ -155,7 +155,10 @@ hst_status pick_fastest(hst_device *device, plan &p, const gemm_args &g,
     const gpu &card = gpu_of(device);
     const auto [began, ended] = card.gemms->events;
     const bool accumulates = g.finish.residual.data == g.c.data;
-    const scratch spare(device, accumulates ? g.m * g.c.row_stride * element_bytes(g.c.dtype) : 0);
+    const scratch spare(device, accumulates
+                                    ? ((g.batch - 1) * g.c.batch_stride + g.m * g.c.row_stride) *
+                                          element_bytes(g.c.dtype)
+                                    : 0);
     HST_TRY(spare.status());
     void *result = accumulates ? spare.data() : g.c.data;
     const int repeats = (double)g.m * (double)g.n * (double)g.k > 1e11 ? 2 : 8;

@@ -63,7 +63,7 @@ hst_status write_seed(hst_device *device, random_stream stream, uint64_t *to);
 hst_status finish_product(hst_device *device, const gemm_args *a, buffer sums);
 
 bool cuda_takes_layer_norm(int64_t width);
-bool cuda_takes_attention(const attention_args *a);
+bool cuda_takes_attention(hst_device *device, const attention_args *a);
 
 #define DECLARE_KERNEL(name, arguments)                                                            \
     hst_status cuda_##name(hst_device *device, const arguments *a);

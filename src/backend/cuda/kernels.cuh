@@ -19,6 +19,13 @@ LANE_FN void await_inputs() {
 #endif
 }
 
+/* Not in a build for older cards alone, which a newer one runs through its PTX. */
+constexpr bool kernels_can_wait() {
+    for (int architecture : {__CUDA_ARCH_LIST__})
+        if (architecture == 900) return true;
+    return false;
+}
+
 struct geometry {
     dim3 blocks, threads;
     size_t shared_bytes = 0;
@@ -28,10 +35,11 @@ template <typename... Parameters, typename... Arguments>
 hst_status launch(hst_device *device, void (*kernel)(Parameters...), geometry g,
                   Arguments... arguments) {
     const gpu &card = gpu_of(device);
+    const bool can_overlap = card.properties.major >= 9 && kernels_can_wait();
     cudaLaunchAttribute early = {cudaLaunchAttributeProgrammaticStreamSerialization};
     early.val.programmaticStreamSerializationAllowed = 1;
     const cudaLaunchConfig_t config = {g.blocks,    g.threads, g.shared_bytes,
-                                       card.stream, &early,    card.properties.major >= 9};
+                                       card.stream, &early,    can_overlap};
     return checked(cudaLaunchKernelEx(&config, kernel, arguments...), "a kernel's launch");
 }
 

@@ -30,7 +30,7 @@ LANE_FN void tally_lane(cast_tally *t, cast_effect e) {
         lane_select(lane_less(zero, e.source), one_where(lane_equal(e.result, zero)), zero),
         lane_select(lane_equal(e.source, e.source), zero, lane_of(1)),
         unmeasured,
-        error,
+        error * ERROR_SUM_SCALE,
         relative,
     };
     UNROLL
@@ -119,6 +119,11 @@ LANE_FN lane store_rounded(const cast_rule *r, void *to, int64_t n, lane x, ulan
     return rounded;
 }
 
+/* 1 where the rounded value would be outside the format's range. */
+LANE_FN lane leaves_range(const cast_rule *r, lane x, ulane noise) {
+    return 1.0F - one_where(is_finite(magnitude_of(store_rounded(r, NULL, LANES, x, noise))));
+}
+
 /* Between the formats that fp32 holds exactly. */
 LANE_FN cast_effect cast_narrow(const cast_rule *r, void *to, const void *from, int64_t n,
                                 ulane noise) {
@@ -132,8 +137,7 @@ LANE_FN cast_effect cast_narrow(const cast_rule *r, void *to, const void *from, 
     /* With a scale, the clamp only takes up the rounding of the division. */
     const bool counts_clamps = r->saturates && !r->scaling;
     const cast_effect e = {magnitude_of(x), magnitude_of(y), magnitude_of(y - x),
-                           counts_clamps ? one_where(lane_less(lane_of(largest), magnitude_of(x)))
-                                         : lane_of(0)};
+                           counts_clamps ? leaves_range(r, x, noise) : lane_of(0)};
     return e;
 }
 
@@ -172,6 +176,8 @@ LANE_FN cast_effect cast_wide(const cast_rule *r, void *to, const void *from, in
         EACH_ELEMENT (i) clamped[i] = wanted[i] == limits.largest ? 1.0F : clamped[i];
     if (fits_fp32(r->format)) {
         const hst_rounding mode = r->format == HST_FP32 ? r->rounding : ROUND_TO_ODD;
+        EACH_ELEMENT (i) narrow[i] = fp64_to_fp32(wanted[i], mode, uniform[i]);
+        store_floats(clamped, LANES, leaves_range(r, lane_from(narrow), noise));
         EACH_ELEMENT (i) narrow[i] = fp64_to_fp32(result[i], mode, uniform[i]);
         store_floats(narrow, LANES, store_rounded(r, to, n, lane_from(narrow), noise));
         EACH_ELEMENT (i) result[i] = narrow[i];

@@ -27,6 +27,7 @@ typedef struct {
     hst_moment_storage moments;
     bool is_sgd;
     float unscale, value_limit, clip;
+    float rescale; /* from the gradients as they are stored, to them as they were made */
     uint64_t key;
 } update_job;
 
@@ -38,6 +39,7 @@ LANE_FN update_job update_job_for(const step_args *a, const step_parameter *p) {
                             a->state->unscale,
                             a->rules.max_grad_value,
                             a->state->clip,
+                            a->state->unscale * a->state->report.scale,
                             random_at(p->seed, p->progress->updates)};
     return job;
 }
@@ -135,9 +137,9 @@ LANE_FN update_result update_lanes(const update_job *job, int64_t i, int64_t n, 
         if (p->moments[which] && job->moments == HST_MOMENTS_FP32)
             store_floats((float *)p->moments[which] + i, n, moments[which]);
         if (p->moments[which] && job->moments == HST_MOMENTS_BF16)
-            store_halves((uint16_t *)p->moments[which] + i, n,
-                         low_halves(shift_rounding(lane_bits(moments[which]), 16, HST_STOCHASTIC,
-                                                   own_noise)));
+            store_halves(
+                (uint16_t *)p->moments[which] + i, n,
+                low_halves(round_to_format(moments[which], HST_BF16, HST_STOCHASTIC, own_noise)));
     }
     return r;
 }
@@ -170,10 +172,10 @@ LANE_FN int64_t sample_start(const update_job *job, int64_t first, int64_t count
 LANE_FN void count_health(const update_job *job, const update_result *r, int64_t n,
                           int64_t counts[HEALTH_COUNTS]) {
     const lane zero = lane_of(0), one = first_lanes(lane_of(1), n, 0);
-    const lane smallest = lane_of((float)limits_of(job->p.gradient.dtype).smallest_normal);
+    const lane smallest = lane_of((float)limits_of(job->p.source_dtype).smallest_normal);
     counts[SAMPLED] = min64(n, LANES);
-    counts[UNDERFLOWED] =
-        (int64_t)lane_sum(lane_select(lane_less(magnitude_of(r->gradient), smallest), one, zero));
+    counts[UNDERFLOWED] = (int64_t)lane_sum(
+        lane_select(lane_less(magnitude_of(r->gradient) * job->rescale, smallest), one, zero));
     counts[LOST] =
         (int64_t)lane_sum(lane_select(lane_equal(r->after, r->before),
                                       lane_select(lane_equal(r->change, zero), zero, one), zero));

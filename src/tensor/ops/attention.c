@@ -66,9 +66,11 @@ static hst_tensor *forward(op *call) {
                           hst_describe("input", qkv).text, call->settings.heads);
     call->settings.dropout = hst_dropout_mask(call, call->settings.constants[0]);
     attention_args a = shape_of(qkv->shape, call->dtype, &call->settings);
-    bool (*takes)(const attention_args *) = call->context->device->kernels->takes_attention;
+    bool (*takes)(hst_device *, const attention_args *) =
+        call->context->device->kernels->takes_attention;
     a.q = data_of(qkv);
-    return is_fused(call) && (!takes || takes(&a)) ? fused(call, &a) : plain(call, &a);
+    return is_fused(call) && (!takes || takes(call->context->device, &a)) ? fused(call, &a)
+                                                                          : plain(call, &a);
 }
 
 static void backward(node *self, hst_tensor *gradient) {

@@ -67,9 +67,15 @@ hst_tensor *hst_sub(hst_tensor *a, hst_tensor *b) {
     return APPLY(&kind, MAPPING(SUB), a, b);
 }
 
+/* An fp32 scalar can meet 16-bit values, and its gradient must not be formed in their range. */
+static hst_tensor *wide_enough(const node *self, int index, hst_tensor *g) {
+    return self->inputs[index]->gradient.dtype == HST_FP32 ? hst_to(g, HST_FP32) : g;
+}
+
 static void mul_backward(node *self, hst_tensor *g) {
     for (int i = 0; i < 2; i++)
-        if (self->inputs[i]) hst_accumulate(self, i, hst_mul(g, saved(self, 1 - i)));
+        if (self->inputs[i])
+            hst_accumulate(self, i, hst_mul(wide_enough(self, i, g), saved(self, 1 - i)));
 }
 
 hst_tensor *hst_mul(hst_tensor *a, hst_tensor *b) {
@@ -79,10 +85,11 @@ hst_tensor *hst_mul(hst_tensor *a, hst_tensor *b) {
 }
 
 static void div_backward(node *self, hst_tensor *g) {
-    hst_tensor *b = saved(self, 1), *share = hst_div(g, b);
+    hst_tensor *b = saved(self, 1), *share = hst_div(hst_to(g, HST_FP32), b);
     hst_accumulate(self, 0, share);
     if (self->inputs[1])
-        hst_accumulate(self, 1, negated(hst_mul(share, hst_div(saved(self, 0), b))));
+        hst_accumulate(self, 1,
+                       negated(hst_mul(share, hst_div(hst_to(saved(self, 0), HST_FP32), b))));
 }
 
 hst_tensor *hst_div(hst_tensor *a, hst_tensor *b) {
@@ -174,7 +181,11 @@ static void gelu_backward(node *self, hst_tensor *g) {
     hst_tensor *x = hst_to(saved(self, 0), HST_FP32), *square = hst_mul(x, x);
     hst_tensor *gate = hst_sigmoid(hst_mul(x, hst_affine(square, GELU_B, GELU_A)));
     hst_tensor *steepness = hst_mul(x, hst_affine(square, 3 * GELU_B, GELU_A));
-    hst_accumulate(self, 0, hst_mul(g, hst_add(gate, hst_mul(sigmoid_slope(gate), steepness))));
+    hst_tensor *is_curved =
+        hst_less(square, hst_scalar(self->gradient.context, GELU_FLAT * GELU_FLAT));
+    hst_tensor *slope =
+        hst_where(is_curved, hst_add(gate, hst_mul(sigmoid_slope(gate), steepness)), gate);
+    hst_accumulate(self, 0, hst_mul(g, slope));
 }
 
 hst_tensor *hst_gelu(hst_tensor *x) {

@@ -14,11 +14,13 @@ static inline hst_tensor *saved(node *self, int index) {
 
 static inline bool is_empty(const tensor *x) { return hst_element_count(x->shape) == 0; }
 
-/* Whether to run the kernels. They take no empty input, keep their gradients in the forward dtype,
+/* Whether to run the kernels. They take no empty input, keep each gradient in its value's dtype,
  * and always sum in fp32. */
 static inline bool is_fused(const op *call) {
-    for (int i = 0; i < call->kind->inputs; i++)
-        if (call->in[i] && is_empty(call->in[i])) return false;
+    for (int i = 0; i < call->kind->inputs; i++) {
+        const tensor *x = call->in[i];
+        if (x && (is_empty(x) || (x->node && x->node->gradient.dtype != x->dtype))) return false;
+    }
     const modes *m = &call->context->modes;
     return m->fusion && !m->has_fp32_gradients && !m->has_narrow_sums;
 }

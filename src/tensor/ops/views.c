@@ -18,10 +18,11 @@ static hst_tensor *reshape_forward(op *call) {
             fits =
                 shape.dims[axis] >= 0 && !__builtin_mul_overflow(known, shape.dims[axis], &known);
     }
-    if (!fits || (unknown ? known == 0 || count % known : known != count))
+    fits = fits && (unknown ? known > 0 && count % known == 0 : known == count);
+    if (fits && unknown) *unknown = count / known;
+    if (!fits || !hst_is_valid_shape(shape))
         return hst_refuse(call, "%s does not fit shape %s", hst_describe("input", x).text,
                           hst_shape_text(shape).text);
-    if (unknown) *unknown = count / known;
 
     tensor *y = hst_values(x, x->dtype);
     if (!has_failed(y)) hst_set_contiguous_shape(y, shape);

@@ -100,9 +100,13 @@ LANE_FN lane words_along(bool paired, buffer from, int64_t index, int64_t n) {
 }
 
 /* Calls an inlined `function` with the dtype and the pairing as constants, its first arguments. */
+#if HAS_PAIR_DOT
 #define WITH_CONSTANT_PAIRING(dtype, paired, function, ...)                                        \
-    (HAS_PAIR_DOT && (paired) ? function(dtype, HAS_PAIR_DOT, __VA_ARGS__)                         \
-                              : function(dtype, false, __VA_ARGS__))
+    ((paired) ? function(dtype, true, __VA_ARGS__) : function(dtype, false, __VA_ARGS__))
+#else
+#define WITH_CONSTANT_PAIRING(dtype, paired, function, ...)                                        \
+    ((void)(paired), function(dtype, false, __VA_ARGS__))
+#endif
 #define WITH_CONSTANT_OPERAND(dtype, paired, function, ...)                                        \
     ((dtype) == HST_FP32   ? function(HST_FP32, false, __VA_ARGS__)                                \
      : (dtype) == HST_FP16 ? function(HST_FP16, false, __VA_ARGS__)                                \

@@ -7,7 +7,8 @@
 
 #define LANE_FN SCALAR_FN
 /* Left rolled up, such a loop is one that the compiler turns into vector instructions. */
-#define EACH_ELEMENT(i) _Pragma("GCC unroll 1") for (int i = 0; (i) < LANES; (i)++)
+#define EACH_ELEMENT(i)                                                                            \
+    _Pragma("GCC unroll 1") for (int i = 0; (i) < LANES; (i)++) // NOLINT(*-macro-parentheses)
 #define UNROLL _Pragma("GCC unroll 16")
 
 typedef float lane __attribute__((vector_size(4 * LANES)));
