@@ -149,7 +149,7 @@ static hst_status keep_in_fp32(hst_policy *policy, const char *list) {
 }
 
 hst_status choose_policy(train_settings *s, hst_dtype fastest) {
-    hst_policy policy;
+    hst_policy policy = {0};
     HST_TRY(base_policy(s, fastest, &policy));
     if (policy.max_grad_norm == 0) policy.max_grad_norm = s->lm.policy.max_grad_norm;
     const char *const changes[][3] = {

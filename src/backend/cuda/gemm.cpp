@@ -337,13 +337,50 @@ hst_status one_product(hst_device *device, gemm_args g) {
     return ran ? HST_OK : in_two_passes(device, g);
 }
 
+hst_status whole_product(hst_device *device, const gemm_args &g) {
+    bool ran = false;
+    if (g.a.dtype == g.b.dtype && may_fuse(g)) HST_TRY(try_product(device, g, &ran));
+    for (int64_t i = 0; !ran && i < g.batch; i++) HST_TRY(one_product(device, one_of_batch(g, i)));
+    return HST_OK;
+}
+
+void advance(matrix &x, int64_t rows, int64_t columns) {
+    x.data = element_at(x.data, x.dtype, rows * x.row_stride + columns * x.column_stride);
+}
+
+/* cuBLASLt's fast kernels take only multiples of 8, and its others are up to eight times slower. So
+ * the odd end of a long axis, such as GPT-2's vocabulary, becomes a small product of its own. */
+bool split_odd_end(gemm_args &most, gemm_args &end) {
+    const auto cut = [](int64_t &kept, int64_t &rest) {
+        if (kept <= 4096 || kept % 8 == 0) return false;
+        rest = kept % 64;
+        kept -= rest;
+        return true;
+    };
+    const epilogue &e = most.finish;
+    if (e.bias.data || e.activation != HST_IDENTITY || e.dropout.probability > 0 ||
+        e.scaling.is_set || (e.residual.data && e.residual.data != most.c.data) ||
+        most.a.dtype == HST_FP32)
+        return false;
+    bool adds = e.residual.data != nullptr;
+    if (cut(most.m, end.m))
+        advance(end.a, most.m, 0), advance(end.c, most.m, 0);
+    else if (cut(most.n, end.n))
+        advance(end.b, 0, most.n), advance(end.c, 0, most.n);
+    else if (most.c.dtype == HST_FP32 && cut(most.k, end.k))
+        advance(end.a, 0, most.k), advance(end.b, most.k, 0), adds = true;
+    else
+        return false;
+    if (adds) end.finish.residual = {end.c.data, end.c.dtype};
+    return true;
+}
+
 } // namespace
 
 hst_status cuda_gemm(hst_device *device, const gemm_args *a) {
     if (!gpu_of(device).gemms) HST_TRY(start(device));
-    bool ran = false;
-    if (a->a.dtype == a->b.dtype && may_fuse(*a)) HST_TRY(try_product(device, *a, &ran));
-    for (int64_t i = 0; !ran && i < a->batch; i++)
-        HST_TRY(one_product(device, one_of_batch(*a, i)));
-    return HST_OK;
+    gemm_args most = *a, end = *a;
+    const bool is_split = split_odd_end(most, end);
+    HST_TRY(whole_product(device, most));
+    return is_split ? whole_product(device, end) : HST_OK;
 }
