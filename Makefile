@@ -46,7 +46,7 @@ test: python
 	@$(call build,build/sanitized,-DHALFSTEP_TESTS=ON -DHALFSTEP_SANITIZE=ON -DCMAKE_BUILD_TYPE=Debug)
 	cd build && ctest --output-on-failure -j $(JOBS)
 	cd build/sanitized && ctest --output-on-failure -j $(JOBS)
-	$(PYTHON) -m pytest -q
+	OMP_WAIT_POLICY=passive $(PYTHON) -m pytest -q
 
 # The NEON path, cross-compiled and run under qemu-user.
 test-arm:
